@@ -1,0 +1,7 @@
+"""`python -m stepmeter`."""
+
+import sys
+
+from stepmeter.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The part that runs inside a training process. It loads the standard library alone."""

@@ -1,0 +1,1 @@
+"""Step times from the logs that trainers print."""

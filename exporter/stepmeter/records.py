@@ -1,0 +1,39 @@
+"""Plain frozen values that the parts hand each other."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+ATTENTION_CONVENTIONS = ("full", "causal", "masked")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8")
+PAUSE_KINDS = ("eval", "checkpoint", "other")
+STEP_PARTS = ("data", "forward", "backward", "wait", "optimizer")
+STATES = ("warmup", "training", "paused", "stalled", "finished", "crashed")
+
+
+class Price(NamedTuple):
+    """What the whole model costs, forward plus backward."""
+
+    source: str
+    """The `flops_source` label."""
+    per_token: Callable[[float | None], float | None] | None = None
+    """FLOPs per token of a document of that length. It returns None where it cannot say, as for no length."""
+    per_sample: float | None = None
+    """FLOPs per sample, used where `per_token` gives none."""
+    attention: str = ""
+    """The convention that the figure follows; empty where that is not known."""
+    parameters: int | None = None
+    non_embedding_parameters: int | None = None
+
+
+class Hardware(NamedTuple):
+    """One device of a rank, as far as it is known. Unknown text is empty."""
+
+    device_model: str = ""
+    device_uuid: str = ""
+    precision: str = ""
+    precision_source: str = ""
+    peak_flops: float | None = None
+    """Dense FLOP/s of one device."""
+    peak_source: str = ""
+    problem: str = ""
+    """Why there is no peak, or what else is amiss, and what to set: one line for the user."""

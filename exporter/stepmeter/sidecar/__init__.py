@@ -1,0 +1,1 @@
+"""Turns rank files into metrics, and serves them."""

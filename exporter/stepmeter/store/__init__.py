@@ -1,0 +1,1 @@
+"""The rank file: its layout, its writer and its reader."""

@@ -1,0 +1,19 @@
+import os
+
+import pytest
+
+# A test must not take the identity or the settings of whoever runs it.
+AMBIENT = ("STEPMETER_", "SLURM_", "OMPI_", "TORCHELASTIC_", "OTEL_", "DEVICE_TFLOPS", "RANK", "WORLD_SIZE", "MASTER_")
+for name in [name for name in os.environ if name.startswith(AMBIENT)]:
+    del os.environ[name]
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    """The rank folder of this test and of every process that it starts."""
+    path = tmp_path / "ranks"
+    path.mkdir(mode=0o700)
+    monkeypatch.setenv("STEPMETER_DIR", str(path))
+    return path
