@@ -1,0 +1,128 @@
+"""Reads a batch's size from its shapes, and its padding and documents without waiting for a device."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Counts = dict[str, Any]
+"""Keywords for `Meter.add`. One that cannot be known is absent."""
+
+TOKEN_KEYS = ("input_ids", "tokens", "input_tokens", "token_ids")
+"""Names that say that a tensor holds token ids."""
+INPUT_KEYS = ("idx", "ids", "input", "inputs", "x", "src", "text", "pixel_values", "input_values", "input_features")
+"""Names that say only that a tensor is the model's input."""
+OFFSET_KEYS = ("cu_seq_lens_q", "cu_seqlens")
+POSITION_KEYS = ("text_position_ids", "position_ids")
+
+
+def count_batch(batch: Any) -> Counts:
+    """Count a tensor, a sequence whose first item is the input, or a mapping.
+
+    A count that lies in a tensor on an accelerator is returned as a tensor there, which the Meter reads later.
+    """
+    if isinstance(batch, (dict, Mapping)):
+        return _count_mapping(batch)
+    if isinstance(batch, (tuple, list)):
+        if not batch or (len(batch) > 1 and _is_collection(batch[0]) and type(batch[0]) is type(batch[1])):
+            return {}  # several batches, or samples that were never collated
+        return count_batch(batch[0])
+    return _count_input(batch)
+
+
+def _is_collection(value: Any) -> bool:
+    return isinstance(value, (Mapping, tuple, list))
+
+
+def _count_input(tensor: Any) -> Counts:
+    """A table of integers is taken for token ids. Of anything else, only the samples are known."""
+    if getattr(tensor, "is_nested", False):
+        return {"samples": tensor.size(0)}
+    shape = getattr(tensor, "shape", ())
+    if len(shape) == 2 and str(tensor.dtype).endswith(("int64", "int32", "int16")):
+        return {"tokens": shape[0] * shape[1], "samples": shape[0], "seq_len": shape[1]}
+    return {"samples": shape[0]} if shape else {}
+
+
+def _count_mapping(batch: Mapping[str, Any]) -> Counts:
+    for key in TOKEN_KEYS:
+        ids = batch.get(key)
+        if ids is not None and not getattr(ids, "is_nested", False) and (shape := getattr(ids, "shape", None)):
+            return _count_tokens(shape, batch)
+    if shape := getattr(batch.get("inputs_embeds"), "shape", ())[:-1]:
+        return _count_tokens(shape, batch)
+    if hasattr(batch.get("prompt_ids"), "shape") and hasattr(batch.get("completion_ids"), "shape"):
+        return _count_rollout(batch)
+    for key in INPUT_KEYS:
+        if counts := _count_input(batch.get(key)):
+            return _count_tokens(batch[key].shape, batch) if "tokens" in counts else counts
+    rows = {_count_input(value).get("samples") for value in batch.values()} - {None}
+    return {"samples": rows.pop()} if len(rows) == 1 else {}
+
+
+def _count_tokens(shape: Any, batch: Mapping[str, Any]) -> Counts:
+    tokens = 1
+    for size in shape:
+        tokens *= size
+    counts: Counts = {"tokens": tokens}
+    mask = batch.get("attention_mask")
+    masked = mask is not None and getattr(mask, "shape", None) == shape
+    if masked and _is_readable(mask):
+        counts["padding"] = count_zeros(mask)
+    lengths = _stated_lengths(batch)
+    if lengths is None and not masked:  # beside a mask, attention spans the row whatever the positions are
+        lengths = _lengths_by_position(shape, batch)
+    if lengths is None:
+        counts["samples"] = shape[0] if len(shape) > 1 else 1
+        counts["seq_len"] = shape[-1]
+    else:
+        counts["lengths"] = [length for length in lengths.tolist() if length] if lengths.is_cpu else lengths
+    return counts
+
+
+def _count_rollout(batch: Mapping[str, Any]) -> Counts:
+    """TRL's online trainers feed the model each prompt joined to its completion."""
+    rows, length = batch["prompt_ids"].shape[0], batch["prompt_ids"].shape[1] + batch["completion_ids"].shape[1]
+    counts: Counts = {"tokens": rows * length, "samples": rows, "seq_len": length}
+    masks = batch.get("prompt_mask"), batch.get("completion_mask")
+    if all(map(_is_readable, masks)):
+        counts["padding"] = sum(map(count_zeros, masks))
+    return counts
+
+
+def count_zeros(mask: Any) -> Any:
+    """How many entries of a torch tensor are zero: a number, or a tensor on its accelerator."""
+    kept = mask.count_nonzero()
+    return mask.numel() - (kept.item() if mask.is_cpu else kept)
+
+
+def _is_readable(tensor: Any) -> bool:
+    """Whether it is a torch tensor whose values can be had without a wait. To read a lazy XLA one runs its graph."""
+    return getattr(tensor, "is_xla", True) is False
+
+
+def _stated_lengths(batch: Mapping[str, Any]) -> Any:
+    for key in OFFSET_KEYS:
+        if key in batch and _is_readable(batch[key]):
+            return batch[key].diff().clamp(min=0).flatten()  # Megatron pads its offsets with -1
+    if "doc_lens" in batch and _is_readable(batch["doc_lens"]):
+        return batch["doc_lens"].flatten()
+    return None
+
+
+def _lengths_by_position(shape: Any, batch: Mapping[str, Any]) -> Any:
+    """A document ends with its row, or where the next position is not one more. None where no row is packed."""
+    for key in POSITION_KEYS:
+        positions = batch.get(key)
+        if positions is not None and _is_readable(positions) and positions.shape == shape:
+            break
+    else:
+        return None
+    is_last = (positions.diff(append=positions[..., -1:]) != 1).flatten()
+    if positions.is_cpu:
+        ends = is_last.nonzero().flatten() + 1
+        if len(ends) * shape[-1] == len(is_last):
+            return None
+    else:
+        # `nonzero` would wait to learn its result's size. So give every token the last end up to it: the
+        # differences are then each document's length at its last token, and zero elsewhere.
+        ends = (positions.new_ones(len(is_last)).cumsum(0) * is_last).cummax(0).values
+    return ends.diff(prepend=ends.new_zeros(1))
