@@ -1,0 +1,92 @@
+"""Puts a rank's device, precision and peak together from its arguments, its environment and what can be detected."""
+
+import contextlib
+import math
+import os
+import sys
+from typing import Any
+
+from stepmeter.devices.autocast import AutocastWatch
+from stepmeter.devices.identify import Identity, identify, torch_device
+from stepmeter.devices.precision import Precision, detect_precision
+from stepmeter.devices.table import REMEDY, find_peak, why_unrated
+from stepmeter.records import Hardware
+
+
+def accelerator(model: object = None) -> Any:
+    """The torch.device that this rank uses, if it is an asynchronous one that is already started; else None."""
+    try:
+        device = torch_device(model)
+    except Exception:
+        return None
+    return None if device is None or device.type == "cpu" else device
+
+
+class HardwareProbe:
+    """Build it before the first forward pass and read it after: only then is the precision known.
+
+    Nothing here raises, starts a device's runtime or waits for a device.
+    """
+
+    def __init__(
+        self,
+        model: object = None,
+        device: str | None = None,
+        precision: str | None = None,
+        peak_tflops: float | None = None,
+    ) -> None:
+        self._model = model
+        self._device = device
+        self._precision = precision
+        self._peak_tflops = peak_tflops
+        self._watch: AutocastWatch | None = None
+        if precision is None and "torch" in sys.modules:
+            with contextlib.suppress(Exception):  # without a watch, fp32 weights leave the precision unknown
+                self._watch = AutocastWatch()
+
+    def read(self) -> Hardware:
+        device, precision = Identity(), Precision(self._precision or "", "argument" if self._precision else "")
+        with contextlib.suppress(Exception):  # what cannot be detected is reported below as unknown
+            device = identify(self._model)
+        if self._device and self._device != device.name:
+            device = Identity(device.kind, self._device, device.uuid)
+        if not precision.name:
+            with contextlib.suppress(Exception):
+                precision = detect_precision(self._model, device, self._watch)
+        peak = self._stated_peak() or _rated_peak(device, precision.name)
+        return peak._replace(
+            device_model=device.name,
+            device_uuid=device.uuid,
+            precision=precision.name,
+            precision_source=precision.source,
+        )
+
+    def close(self) -> None:
+        """Stop watching, and let go of the model."""
+        if self._watch is not None:
+            self._watch.close()
+        self._model = None
+
+    def _stated_peak(self) -> Hardware | None:
+        if self._peak_tflops is not None:
+            return Hardware(peak_flops=self._peak_tflops * 1e12, peak_source="argument")
+        text = os.environ.get("DEVICE_TFLOPS", "").strip()
+        if not text:
+            return None
+        try:
+            peak_flops = float(text) * 1e12
+        except ValueError:
+            peak_flops = math.nan
+        if not 0 < peak_flops < math.inf:  # the user meant to overrule the table, so the table is no fallback
+            return Hardware(problem=f"DEVICE_TFLOPS must be a positive number such as 989.5, not {text!r}")
+        measured = os.environ.get("STEPMETER_PEAK_SOURCE") == "measured"
+        return Hardware(peak_flops=peak_flops, peak_source="measured" if measured else "DEVICE_TFLOPS")
+
+
+def _rated_peak(device: Identity, precision: str) -> Hardware:
+    if not device.name:
+        return Hardware(problem=f"no device was detected: pass device=, or {REMEDY}")
+    if precision:
+        return find_peak(device.name, precision, device.compute_units)
+    unknown = f"the precision on {device.name!r} could not be detected: pass precision=, or set DEVICE_TFLOPS"
+    return Hardware(problem=why_unrated(device.name, device.compute_units) or unknown)
