@@ -1,0 +1,26 @@
+"""Writes grafana/dashboards/*.json. Run it from the repository's root: python -m grafana.generate.dashboards"""
+
+import json
+from pathlib import Path
+
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+
+from grafana.generate.dashboards import devices, fleet, run
+
+FOLDER = Path(__file__).resolve().parents[2] / "dashboards"
+
+
+def render() -> dict[str, str]:
+    """Each file's name and text."""
+    files = {}
+    for builder in (fleet.dashboard(), run.dashboard(), devices.dashboard()):
+        board = builder.build()
+        for number, panel in enumerate(board.panels or [], start=1):
+            panel.id_val = number
+        files[f"{board.uid}.json"] = json.dumps(board, cls=JSONEncoder, indent=2, sort_keys=True) + "\n"
+    return files
+
+
+if __name__ == "__main__":
+    for name, text in render().items():
+        (FOLDER / name).write_text(text)

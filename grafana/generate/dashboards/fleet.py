@@ -1,0 +1,95 @@
+"""Fleet: every run, worst first."""
+
+from grafana_foundation_sdk.builders import dashboard as builders
+from grafana_foundation_sdk.builders import table
+
+from grafana.generate.dashboards.page import SCOPE_HEADINGS, STATE_CELL, WHOSE, page, row_link
+from grafana.generate.dashboards.panels import Column, Line, figure, graded, graph, listing, steps
+from grafana.generate.dashboards.promql import CODE, FLEET, RUN, few
+
+STATE = FLEET.state()
+DEVICES = FLEET.total("devices")
+MFU = FLEET.series("run:stepmeter_mfu:ratio")
+AGAINST_BASELINE = f"{MFU} / {FLEET.series('run:stepmeter_mfu_baseline:ratio')}"
+ALERTS = f"count by ({RUN}) ({FLEET.firing()})"
+LOST = (
+    "Device-hours in this time range that did not train (warm-up, pauses, stalls, and gaps of up to 15 minutes before "
+    "a restart), plus the share of the others by which MFU was under its baseline."
+)
+
+
+def _lost_device_hours() -> str:
+    # A gap counts once the run is back. Time after its last end does not.
+    gap = f"last_over_time({DEVICES}[15m:1m]) and last_over_time({DEVICES}[15m:1m] offset -15m)"
+    in_training = FLEET.metric("state", 'state="training"')
+    training = f"sum by ({RUN}) ({FLEET.metric('devices')} and ignoring (state) {in_training} == 1)"
+    held = f"({DEVICES} or {gap})"
+    useful = f"({training} * clamp_max({AGAINST_BASELINE}, 1) or {training})"
+    return f"sum_over_time((\n{held}\n- {useful}\nor {held})[$__range:1m]) / 60"
+
+
+def _runs() -> table.Panel:
+    seen = f"last_over_time({FLEET.series('run:stepmeter_ranks:count')}[$__range])"
+    rows = f"group by ({RUN}) ({seen} or {FLEET.metric('start_timestamp_seconds')})"
+    urgency = (
+        f"3 * group by ({RUN}) ({STATE} >= {CODE['stalled']})\n"
+        f"or 2 * group by ({RUN}) ({FLEET.firing()})\n"
+        f"or group by ({RUN}) ({FLEET.metric('devices')})"
+    )
+    red_if_any = graded("color-text", "text", (1, "red"))
+    red_if_under = graded("color-text", "text", (0, "red"), (0.95, "orange"), (0.98, "text"))
+    return listing(
+        "Runs",
+        "Every run of this time range: crashed and stalled ones first, then those with alerts, then the other live "
+        f"ones, each by what it lost. A run is gone when nothing reports it any more. Lost: {LOST}",
+        labels={"run": "Run", **SCOPE_HEADINGS},
+        links={"run": [row_link("Open the run", "Run"), row_link("Compare its ranks", "Devices")]},
+        rows=rows,
+        urgency=urgency,
+        then_by="Device-hours lost",
+        columns=[
+            Column("State", f"{STATE}\nor {CODE['gone']} * {rows}", "none", STATE_CELL),
+            Column("Alerts", f"{ALERTS} or 0 * {rows}", "none", red_if_any),
+            Column("Devices", DEVICES, "none"),
+            Column("MFU", FLEET.mfu_now(), "percentunit"),
+            Column("Of baseline", f"{AGAINST_BASELINE} and {DEVICES}", "percentunit", red_if_under),
+            Column("Tokens/s", FLEET.total("tokens_per_second"), "short"),
+            Column("Tokens/s per device", FLEET.tokens_per_device(), "short"),
+            Column("Device-hours lost", _lost_device_hours(), "short", {"decimals": 1}),
+        ],
+    ).height(14)
+
+
+def dashboard() -> builders.Dashboard:
+    board = page("Fleet", "Every training run, worst first.", since="6h", one_run=False)
+    trouble = f"count({STATE} >= {CODE['stalled']}\nor {ALERTS}) or vector(0)"
+    figures = [
+        figure("Live runs", "Runs with a rank that has not ended.", "none", f"count({DEVICES}) or vector(0)"),
+        figure("In trouble", "Runs that are crashed or stalled, or have an alert firing.", "none", trouble).thresholds(
+            steps("green", (1, "red"))
+        ),
+        figure("Devices", "The devices of all live ranks.", "none", f"sum({DEVICES}) or vector(0)"),
+        figure("Device-hours lost", LOST, "short", f"sum({_lost_device_hours()})").decimals(1),
+    ]
+    for panel in figures:
+        board.with_panel(panel.span(6))
+    legend = "{{run}} " + WHOSE
+    return (
+        board.with_panel(_runs())
+        .with_panel(
+            graph(
+                "MFU, lowest $top runs",
+                "Model FLOPs over the devices' peak in 5 minutes. Absent without a known peak and FLOPs count.",
+                "percentunit",
+                Line("A", few("bottomk", MFU), legend),
+            ).axis_soft_min(0)
+        )
+        .with_panel(
+            graph(
+                "Devices, largest $top runs",
+                "The devices of each run's live ranks. A dip is a restart or a lost host.",
+                "none",
+                Line("A", few("topk", DEVICES), legend),
+            ).min(0)
+        )
+    )

@@ -1,0 +1,108 @@
+"""What the three dashboards share: pickers, links, annotations and the way a state is shown."""
+
+from collections.abc import Sequence
+
+from grafana_foundation_sdk.builders import dashboard
+from grafana_foundation_sdk.models import dashboard as model
+
+from grafana.generate.dashboards.panels import DATASOURCE, Settings
+from grafana.generate.dashboards.promql import IDENTITY, ONE_RUN, SCOPE, STATE_COLORS
+
+PAGES = ("Fleet", "Run", "Devices")
+ALL = model.VariableOption(text="All", value="$__all")
+SCOPE_HEADINGS = {label: label.capitalize() for label in reversed(SCOPE)}
+WHOSE = "{{user}} {{namespace}} {{cluster}}"
+"""The end of each legend, which tells runs of one name apart. Grafana leaves out the labels that are absent."""
+
+STATE_MAPPINGS: list[model.ValueMapping] = [
+    model.ValueMap(
+        options={
+            str(code): model.ValueMappingResult(text=state, color=color, index=code)
+            for code, (state, color) in enumerate(STATE_COLORS.items())
+        }
+    )
+]
+STATE_CELL: Settings = {"mappings": STATE_MAPPINGS, "custom.cellOptions": {"type": "color-text"}}
+
+
+def uid(name: str) -> str:
+    return f"stepmeter-{name.lower()}"
+
+
+def picker(label: str, query: str) -> dashboard.QueryVariable:
+    return (
+        dashboard.QueryVariable(label)
+        .label(label.capitalize())
+        .datasource(DATASOURCE)
+        .query(query)
+        .definition(query)
+        .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .sort(model.VariableSort.NATURAL_ASC)
+    )
+
+
+def with_all(variable: dashboard.QueryVariable) -> dashboard.QueryVariable:
+    """`All` also matches the series that lack the label."""
+    return variable.include_all(True).all_value(".*").current(ALL)
+
+
+def switch(name: str, label: str, description: str, choices: dict[str, str]) -> dashboard.CustomVariable:
+    """A fixed choice (text: value), set to the first."""
+    choices_shown = [
+        model.VariableOption(selected=index == 0, text=text, value=value)
+        for index, (text, value) in enumerate(choices.items())
+    ]
+    listed = ",".join(text if text == value else f"{text} : {value}" for text, value in choices.items())
+    variable = dashboard.CustomVariable(name).label(label).description(description).allow_custom_value(False)
+    return variable.values(listed).options(choices_shown).current(choices_shown[0])
+
+
+def _label_values(label: str) -> str:
+    """The values that are left by the pickers before this one.
+
+    These take Grafana's default escaping, since it may rewrite a raw string here as a quoted one.
+    """
+    matchers = ", ".join(f'{earlier}=~"${earlier}"' for earlier in IDENTITY[: IDENTITY.index(label)])
+    return f"label_values(stepmeter_info{{{matchers}}}, {label})"
+
+
+def page(name: str, description: str, *, since: str, one_run: bool) -> dashboard.Dashboard:
+    board = (
+        dashboard.Dashboard(f"Stepmeter / {name}")
+        .uid(uid(name))
+        .description(description)
+        .tags(["stepmeter"])
+        .time(f"now-{since}", "now")
+        .refresh("1m")
+        .tooltip(model.DashboardCursorSync.CROSSHAIR)
+        .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
+    )
+    for label in SCOPE:
+        board.with_variable(with_all(picker(label, _label_values(label))))
+    for other in PAGES:
+        if other != name:
+            link = dashboard.DashboardLink(other).type(model.DashboardLinkType.LINK).url(f"/d/{uid(other)}")
+            board.link(link.icon("dashboard").include_vars(True).keep_time(True))
+    if one_run:
+        board.with_variable(picker("run", _label_values("run"))).annotations(_annotations())
+    top = switch("top", "Lines", "The most lines that a graph draws.", {count: count for count in ("10", "3", "30")})
+    return board.with_variable(top)
+
+
+def _annotations() -> list[dashboard.AnnotationQuery]:
+    def annotation(name: str, color: str, expr: str, title: str, *tags: str) -> dashboard.AnnotationQuery:
+        # Users' text goes in tags, which are plain text; Grafana reads an annotation's body as HTML.
+        query = dashboard.AnnotationQuery().name(name).datasource(DATASOURCE).enable(True).icon_color(color)
+        return query.expr(expr).step("30s").title_format(title).tag_keys(",".join([*tags, *SCOPE]))
+
+    return [
+        annotation("Restarts", "blue", f"1000 * {ONE_RUN.newest_start()}", "Started").use_value_for_time(True),
+        annotation("Alerts", "red", ONE_RUN.firing(), "{{alertname}}", "severity", "host", "rank", "cause"),
+    ]
+
+
+def row_link(title: str, name: str, labels: Sequence[str] = IDENTITY) -> dict[str, object]:
+    """A link from a table's row to a dashboard, with these labels of the row picked."""
+    picks = "&".join(f"var-{label}=${{__data.fields.{label}:percentencode}}" for label in labels)
+    url = f"/d/{uid(name)}?${{datasource:queryparam}}&{picks}&${{__url_time_range}}"
+    return dashboard.DashboardLink(title).url(url).build().to_json()
