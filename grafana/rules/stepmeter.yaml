@@ -10,10 +10,10 @@ groups:
 
       # A lasting drop below the baseline by more than this share is a regression. A noisy run gets more room.
       - record: setting:stepmeter_regression_tolerance:ratio
-        expr: vector(0.0175)
+        expr: vector(0.018)
       # How long a large drop must last. Smaller drops and slower steps take longer.
       - record: setting:stepmeter_regression_evidence:seconds
-        expr: vector(270)
+        expr: vector(260)
       # The lowest acceptable MFU of any run. 0 switches the floor off.
       - record: setting:stepmeter_mfu_floor:ratio
         expr: vector(0)
@@ -62,6 +62,12 @@ groups:
             last_over_time(stepmeter_world_size[3m])
             and ignoring (state) rank:stepmeter_state:info{state!~"finished|crashed"}
           )
+      - record: run:stepmeter_devices:sum
+        expr: |
+          sum by (cluster, namespace, user, run) (
+            last_over_time(stepmeter_devices[3m])
+            and ignoring (state) rank:stepmeter_state:info{state!~"finished|crashed"}
+          )
       # Present once a rank has finished, also after its exporter has gone, until the run starts again.
       # The value is the start that it belongs to.
       - record: run:stepmeter_finished_start:timestamp
@@ -87,13 +93,9 @@ groups:
       - record: run:stepmeter_idle:seconds
         expr: |
           time() - max by (cluster, namespace, user, run) (
-            (
-              last_over_time(stepmeter_state_start_timestamp_seconds[3m])
-              and ignoring (state) rank:stepmeter_state:info{state=~"warmup|training|paused"}
-              unless last_over_time(stepmeter_last_step_timestamp_seconds[3m])
-                > last_over_time(stepmeter_state_start_timestamp_seconds[3m])
-            )
-            or last_over_time(stepmeter_last_step_timestamp_seconds[3m])
+            last_over_time(stepmeter_last_step_timestamp_seconds[3m])
+            or rank:stepmeter_state:info{state=~"warmup|training|paused"}
+              * ignoring (state) group_left () last_over_time(stepmeter_state_start_timestamp_seconds[3m])
           )
           and run:stepmeter_live_ranks:count
       # `up` of every target that is named stepmeter or has answered as one, for as long as it is a target.
@@ -175,100 +177,363 @@ groups:
           sum without (part) (rank:stepmeter_part:ratio)
           - on (cluster, namespace, user, run) group_left () quantile by (cluster, namespace, user, run) (0.5, sum without (part) (rank:stepmeter_part:ratio))
 
-      # ---- Regression. ----
+      # ---- Regression. A run's `speed` is its MFU in one minute or, where that is unknown, a rank's tokens/s. ----
+      # ---- It carries the labels of the run's configuration, so each configuration has its own baseline. ----
 
+      - record: run:stepmeter_configuration:info
+        expr: |
+          (
+            0 * topk by (cluster, namespace, user, run) (1, count by (cluster, namespace, user, run, precision, attention, baseline) (
+              topk by (cluster, namespace, user, run, rank) (1, timestamp(stepmeter_info))
+              and on (cluster, namespace, user, run, rank, instance) rank:stepmeter_state:info{state=~"training|paused|stalled"}
+            ))
+            + on (cluster, namespace, user, run) group_left (world_size) count_values by (cluster, namespace, user, run) ("world_size", run:stepmeter_world_size:max)
+          )
+          or on (cluster, namespace, user, run) (run:stepmeter_configuration:info and on (cluster, namespace, user, run) run:stepmeter_steady_steps:increase1m)
+          or on (cluster, namespace, user, run) 0 * run:stepmeter_steady_steps:increase1m + 1
+      # Ranks that the run has had and now lacks. The rest need not be as fast as the whole was.
+      - record: run:stepmeter_lost_ranks:count
+        expr: |
+          run:stepmeter_missing_ranks:count > 0
+          and run:stepmeter_live_ranks:count < max_over_time(run:stepmeter_live_ranks:count[6h])
+      - record: run:stepmeter_speed:rate1m
+        expr: |
+          (
+            label_replace(
+              sum by (cluster, namespace, user, run) (
+                last_over_time(stepmeter_steady_flops_total[3m] offset 30s)
+                - last_over_time(stepmeter_steady_flops_total[3m] offset 90s)
+                and last_over_time(stepmeter_steady_peak_flops_total[3m] offset 30s)
+                > last_over_time(stepmeter_steady_peak_flops_total[3m] offset 90s)
+              )
+              / sum by (cluster, namespace, user, run) (
+                last_over_time(stepmeter_steady_peak_flops_total[3m] offset 30s)
+                - last_over_time(stepmeter_steady_peak_flops_total[3m] offset 90s) > 0
+              ),
+              "signal", "mfu", "", ""
+            )
+            or on (cluster, namespace, user, run) label_replace(
+              sum by (cluster, namespace, user, run) (
+                last_over_time(stepmeter_steady_tokens_total[3m] offset 30s)
+                - last_over_time(stepmeter_steady_tokens_total[3m] offset 90s) > 0
+              )
+              / sum by (cluster, namespace, user, run) (
+                last_over_time(stepmeter_steady_seconds_total[3m] offset 30s)
+                - last_over_time(stepmeter_steady_seconds_total[3m] offset 90s) > 0
+              )
+              unless run:stepmeter_mfu:ratio,
+              "signal", "tokens", "", ""
+            )
+          ) > 0
+          unless on (cluster, namespace, user, run) last_over_time(run:stepmeter_lost_ranks:count[3m])
+      - record: run:stepmeter_configured_speed:rate1m
+        expr: |
+          run:stepmeter_speed:rate1m
+          * on (cluster, namespace, user, run) group_left (world_size, precision, attention, baseline) run:stepmeter_configuration:info
+      # When the run's current configuration last made a step. It bridges 25 minutes between two starts, and ends
+      # when the run finishes. Everything below lasts as long as this does.
+      - record: run:stepmeter_watched:timestamp
+        expr: |
+          (
+            timestamp(run:stepmeter_configured_speed:rate1m)
+            or on (cluster, namespace, user, run) (
+              run:stepmeter_watched:timestamp
+              and on (cluster, namespace, user, run) (
+                last_over_time(run:stepmeter_speed:rate1m[25m]) or last_over_time(run:stepmeter_live_ranks:count[25m])
+              )
+            )
+          )
+          unless on (cluster, namespace, user, run) run:stepmeter_finished_start:timestamp
+      - record: run:stepmeter_speed:baseline
+        expr: last_over_time(run:stepmeter_usual_speed:max7d[15m]) and run:stepmeter_watched:timestamp
+      - record: run:stepmeter_speed:median8m
+        expr: |
+          (quantile_over_time(0.5, run:stepmeter_configured_speed:rate1m[8m]) or run:stepmeter_speed:median8m)
+          and run:stepmeter_watched:timestamp
+      # The setting covers a spread of up to about 2.5% from minute to minute.
+      - record: run:stepmeter_regression_tolerance:ratio
+        expr: |
+          clamp_min(
+            1.5 * last_over_time(run:stepmeter_speed_spread:ratio[15m]) - 0.02 and run:stepmeter_speed:baseline,
+            scalar(setting:stepmeter_regression_tolerance:ratio)
+          )
+      # This minute's drop in tolerances. The cap keeps one very slow step from counting for more than a minute.
+      - record: run:stepmeter_drop:tolerances
+        expr: |
+          clamp(
+            (1 - run:stepmeter_configured_speed:rate1m / run:stepmeter_speed:baseline)
+            / run:stepmeter_regression_tolerance:ratio,
+            -3, 3
+          )
+      # A cumulative sum (CUSUM) from 0 to 1. A drop above one tolerance adds to it and anything less takes from it;
+      # in a regression the level is 0.6. A minute weighs less if it holds one step or part of one, and nothing if none.
+      - record: run:stepmeter_regression:score
+        expr: |
+          clamp(
+            run:stepmeter_regression:score
+            + (run:stepmeter_drop:tolerances - (0.6 * run:stepmeter_regressed:info or 0 * run:stepmeter_speed:baseline + 1))
+              * (time() - timestamp(run:stepmeter_regression:score))
+              / (2 * scalar(setting:stepmeter_regression_evidence:seconds))
+              * on (cluster, namespace, user, run) group_left () clamp_max(run:stepmeter_steady_steps:increase1m / 1.2, 1),
+            0, 1
+          )
+          or (run:stepmeter_regression:score and run:stepmeter_watched:timestamp)
+          or 0 * run:stepmeter_speed:baseline
+      # Present from when the score is full until it is empty.
+      - record: run:stepmeter_regressed:info
+        expr: |
+          run:stepmeter_regression:score == 1
+          or (run:stepmeter_regressed:info and run:stepmeter_regression:score > 0)
+      # What the baseline is learnt from.
+      - record: run:stepmeter_healthy_speed:rate1m
+        expr: run:stepmeter_configured_speed:rate1m unless run:stepmeter_regressed:info
       - record: run:stepmeter_mfu_baseline:ratio
         expr: max by (cluster, namespace, user, run) (run:stepmeter_speed:baseline{signal="mfu"})
       - record: run:stepmeter_tokens_per_second:baseline
-        expr: max by (cluster, namespace, user, run) (run:stepmeter_speed:baseline{signal="tokens"})
+        expr: max by (cluster, namespace, user, run) (run:stepmeter_speed:baseline{signal="tokens"}) * run:stepmeter_world_size:max
 
-      # ---- Alerts. ----
+      # ---- Slow steps: minutes far below the baseline in a run that has not regressed. ----
 
-      - alert: StepmeterMFURegression
-        expr: run:stepmeter_mfu:ratio < run:stepmeter_mfu_baseline:ratio * (1 - scalar(setting:stepmeter_regression_tolerance:ratio))
-        for: 1m
-        labels:
-          severity: critical
-        annotations:
-          summary: 'Run {{ $labels.run }} has an MFU of {{ $value | humanizePercentage }}.'
-          runbook_url: docs/alerts.md#stepmetermfuregression
-      - alert: StepmeterThroughputRegression
-        expr: run:stepmeter_tokens_per_second:sum < run:stepmeter_tokens_per_second:baseline * (1 - scalar(setting:stepmeter_regression_tolerance:ratio))
-        for: 1m
-        labels:
-          severity: critical
-        annotations:
-          summary: 'Run {{ $labels.run }} is at {{ $value | humanize }} tokens/s.'
-          runbook_url: docs/alerts.md#stepmeterthroughputregression
-      - alert: StepmeterMFUBelowFloor
-        expr: run:stepmeter_mfu:ratio < scalar(setting:stepmeter_mfu_floor:ratio)
-        for: 15m
-        labels:
-          severity: warning
-        annotations:
-          summary: 'Run {{ $labels.run }} has an MFU of {{ $value | humanizePercentage }}.'
-          runbook_url: docs/alerts.md#stepmetermfubelowfloor
-      - alert: StepmeterSlowSteps
-        expr: run:stepmeter_slow_steps:ratio > scalar(setting:stepmeter_slow_steps:ratio)
-        for: 5m
-        labels:
-          severity: warning
-        annotations:
-          summary: 'Run {{ $labels.run }} loses {{ $value | humanizePercentage }} to slow steps.'
-          runbook_url: docs/alerts.md#stepmeterslowsteps
+      - record: run:stepmeter_slow_seconds:increase1m
+        expr: |
+          run:stepmeter_steady_seconds:increase1m * max by (cluster, namespace, user, run) (
+            1 - run:stepmeter_healthy_speed:rate1m / run:stepmeter_speed:baseline
+            > 5 * run:stepmeter_regression_tolerance:ratio
+          )
+      # Slow minutes in a row are one spell.
+      - record: run:stepmeter_slow_spells:info
+        expr: 0 * run:stepmeter_slow_seconds:increase1m + 1 unless run:stepmeter_slow_seconds:increase1m offset 1m
+      - record: run:stepmeter_slow_spells:count3h
+        expr: |
+          (count_over_time(run:stepmeter_slow_spells:info[3h:1m]) or 0 * run:stepmeter_steady_seconds:increase1m)
+          and count_over_time(run:stepmeter_steady_seconds:increase1m[3h:5m]) >= 34
+
+      # ---- Alerts. Those of one incident stand back for each other, so it makes one page. ----
+
       - alert: StepmeterRanksMissing
         expr: run:stepmeter_missing_ranks:count > 0
         for: 4m
         labels:
           severity: critical
         annotations:
-          summary: 'Run {{ $labels.run }} lacks {{ $value }} ranks.'
+          summary: >-
+            {{ $run := printf "cluster=%q,namespace=%q,user=%q,run=%q"
+            $labels.cluster $labels.namespace $labels.user $labels.run -}}
+            Run {{ $labels.run | printf "%q" }} has lost {{ $value }}
+            {{- with printf "run:stepmeter_world_size:max{%s}" $run | query }} of {{ . | first | value }}{{ end }}
+            ranks while the rest still run
+            {{- with printf "count by (host) (last_over_time(rank:stepmeter_state:info{%[1]s}[30m]) unless on (rank)
+            rank:stepmeter_state:info{%[1]s,state!='crashed'})" $run | query | sortByLabel "host" -}}
+            ; last seen on {{ . | first | label "host" | printf "%q" }}{{ if gt (len .) 1 }} among {{ len . }} hosts{{ end }}
+            {{- end }}.
           runbook_url: docs/alerts.md#stepmeterranksmissing
+          dashboard_path: &dashboard "/d/stepmeter-run?var-cluster={{ $labels.cluster | urlquery }}\
+            &var-namespace={{ $labels.namespace | urlquery }}&var-user={{ $labels.user | urlquery }}\
+            &var-run={{ $labels.run | urlquery }}"
+
       - alert: StepmeterRunDied
-        expr: last_over_time(run:stepmeter_live_ranks:count[30m]) unless run:stepmeter_live_ranks:count unless run:stepmeter_finished_start:timestamp
+        expr: |
+          (
+            max_over_time(run:stepmeter_live_ranks:count[30m]) unless run:stepmeter_finished_start:timestamp
+            or sum without (state) (run:stepmeter_ranks:count{state="crashed"})
+          )
+          unless run:stepmeter_live_ranks:count
         for: 5m
         labels:
           severity: warning
         annotations:
-          summary: 'Run {{ $labels.run }} lost all {{ $value }} ranks.'
+          summary: 'Run {{ $labels.run | printf "%q" }} has crashed, been cancelled or gone out of sight: {{ $value }} ranks did not finish.'
           runbook_url: docs/alerts.md#stepmeterrundied
+          dashboard_path: *dashboard
+
       - alert: StepmeterStalled
-        expr: run:stepmeter_idle:seconds > scalar(setting:stepmeter_stall_in_pause:seconds)
+        expr: |
+          (
+            # In training, with no warm-up or pause in that time.
+            (
+              run:stepmeter_idle:seconds > scalar(setting:stepmeter_stall:seconds)
+              and on (cluster, namespace, user, run) run:stepmeter_ranks:count{state="stalled"}
+              unless on (cluster, namespace, user, run) (
+                time() - max_over_time(timestamp(run:stepmeter_ranks:count{state=~"warmup|paused"})[1h:1m])
+                < scalar(setting:stepmeter_stall:seconds)
+              )
+              unless run:stepmeter_finished_start:timestamp
+            )
+            # In warm-up, in a pause, or behind ranks that have finished.
+            or (
+              run:stepmeter_idle:seconds > scalar(setting:stepmeter_stall_in_pause:seconds)
+              and on (cluster, namespace, user, run) run:stepmeter_ranks:count{state=~"warmup|paused|stalled"}
+            )
+            # Restarting again and again without a step.
+            or (
+              0 * (changes(run:stepmeter_newest_start:timestamp[30m]) >= 3) + 1800
+              and last_over_time(run:stepmeter_live_ranks:count[10m] offset 30m)
+              and last_over_time(run:stepmeter_live_ranks:count[10m])
+              unless on (cluster, namespace, user, run) last_over_time(run:stepmeter_ranks:count{state="training"}[30m])
+              unless last_over_time(run:stepmeter_finished_start:timestamp[30m])
+            )
+          )
+          unless on (cluster, namespace, user, run) ALERTS{alertname="StepmeterRanksMissing"}
         for: 0m
         labels:
           severity: critical
         annotations:
-          summary: 'Run {{ $labels.run }} has made no step for {{ $value | humanizeDuration }}.'
+          summary: 'Run {{ $labels.run | printf "%q" }} has completed no step for {{ $value | humanizeDuration }}.'
           runbook_url: docs/alerts.md#stepmeterstalled
+          dashboard_path: *dashboard
+
+      - alert: StepmeterMFURegression
+        expr: |
+          max by (cluster, namespace, user, run) (
+            1 - run:stepmeter_speed:median8m / run:stepmeter_speed:baseline and run:stepmeter_regressed:info{signal="mfu"}
+          )
+        for: 0m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            {{ $run := printf "cluster=%q,namespace=%q,user=%q,run=%q"
+            $labels.cluster $labels.namespace $labels.user $labels.run -}}
+            Run {{ $labels.run | printf "%q" }} has an MFU of
+            {{ range printf "run:stepmeter_speed:median8m{%s}" $run | query }}{{ .Value | humanizePercentage }}{{ end }},
+            against its baseline of
+            {{ range printf "run:stepmeter_speed:baseline{%s}" $run | query }}{{ .Value | humanizePercentage }}{{ end }}:
+            a drop of {{ $value | humanizePercentage }}.
+          runbook_url: docs/alerts.md#stepmetermfuregression
+          dashboard_path: *dashboard
+
+      - alert: StepmeterThroughputRegression
+        expr: |
+          max by (cluster, namespace, user, run) (
+            1 - run:stepmeter_speed:median8m / run:stepmeter_speed:baseline
+            and run:stepmeter_regressed:info{signal="tokens"}
+          )
+        for: 0m
+        labels:
+          severity: critical
+        annotations:
+          summary: >-
+            {{ $run := printf "cluster=%q,namespace=%q,user=%q,run=%q"
+            $labels.cluster $labels.namespace $labels.user $labels.run -}}
+            Run {{ $labels.run | printf "%q" }} trains on
+            {{ range printf "run:stepmeter_speed:median8m{%s}" $run | query }}{{ .Value | humanize }}{{ end }}
+            tokens/s a rank, against its baseline of
+            {{ range printf "run:stepmeter_speed:baseline{%s}" $run | query }}{{ .Value | humanize }}{{ end }}:
+            a drop of {{ $value | humanizePercentage }}.
+          runbook_url: docs/alerts.md#stepmeterthroughputregression
+          dashboard_path: *dashboard
+
+      - alert: StepmeterMFUBelowFloor
+        expr: |
+          avg_over_time(run:stepmeter_mfu:ratio[15m]) < scalar(setting:stepmeter_mfu_floor:ratio)
+          and on (cluster, namespace, user, run) run:stepmeter_watched:timestamp
+          unless on (cluster, namespace, user, run) ALERTS{alertname="StepmeterMFURegression"}
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Run {{ $labels.run | printf "%q" }} has an MFU of {{ $value | humanizePercentage }}, under the floor of
+            {{ range query "setting:stepmeter_mfu_floor:ratio" }}{{ .Value | humanizePercentage }}{{ end }}.
+          runbook_url: docs/alerts.md#stepmetermfubelowfloor
+          dashboard_path: *dashboard
+
+      - alert: StepmeterMFUAboveOne
+        expr: last_over_time(run:stepmeter_mfu:ratio[15m]) > 1 and on (cluster, namespace, user, run) run:stepmeter_watched:timestamp
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: 'Run {{ $labels.run | printf "%q" }} reports an MFU of {{ $value | humanizePercentage }}: its FLOPs count or its peak is wrong.'
+          runbook_url: docs/alerts.md#stepmetermfuaboveone
+          dashboard_path: *dashboard
+
+      # Five spells in an hour, or three more than the run usually has in three hours.
+      - alert: StepmeterSlowSteps
+        expr: |
+          (
+            (
+              sum_over_time(run:stepmeter_slow_seconds:increase1m[1h])
+              / sum_over_time(run:stepmeter_steady_seconds:increase1m[1h])
+              > scalar(setting:stepmeter_slow_steps:ratio)
+              and count_over_time(run:stepmeter_slow_spells:info[1h:1m]) >= 5
+            )
+            or (
+              sum_over_time(run:stepmeter_slow_seconds:increase1m[3h])
+              / sum_over_time(run:stepmeter_steady_seconds:increase1m[3h])
+              > scalar(setting:stepmeter_slow_steps:ratio)
+              and run:stepmeter_slow_spells:count3h >= run:stepmeter_slow_spells:median1d + 3
+            )
+          )
+          and on (cluster, namespace, user, run) (run:stepmeter_watched:timestamp unless run:stepmeter_regressed:info)
+        for: 0m
+        labels:
+          severity: warning
+        annotations:
+          summary: 'Run {{ $labels.run | printf "%q" }} loses {{ $value | humanizePercentage }} of its training time to occasional slow steps.'
+          runbook_url: docs/alerts.md#stepmeterslowsteps
+          dashboard_path: *dashboard
+
       - alert: StepmeterStraggler
         expr: rank:stepmeter_straggler:ratio > scalar(setting:stepmeter_straggler:ratio)
         for: 10m
         labels:
           severity: warning
         annotations:
-          summary: 'Run {{ $labels.run }} waits for rank {{ $labels.rank }}.'
+          summary: 'Run {{ $labels.run | printf "%q" }} waits for rank {{ $labels.rank }}.'
           runbook_url: docs/alerts.md#stepmeterstraggler
+          dashboard_path: *dashboard
+
+      # The median keeps one long wait, as at the start of an epoch, from counting.
       - alert: StepmeterDataStarvation
-        expr: run:stepmeter_data_wait:ratio > scalar(setting:stepmeter_data_wait:ratio)
-        for: 15m
+        expr: |
+          quantile_over_time(0.5, run:stepmeter_data_wait:ratio[15m]) > scalar(setting:stepmeter_data_wait:ratio)
+          and run:stepmeter_live_ranks:count
+          unless on (cluster, namespace, user, run) ALERTS{alertname="StepmeterStraggler", cause="data"}
+        for: 10m
         labels:
           severity: warning
         annotations:
-          summary: 'Run {{ $labels.run }} waits for data {{ $value | humanizePercentage }} of the time.'
+          summary: 'Run {{ $labels.run | printf "%q" }} waits for data during {{ $value | humanizePercentage }} of its training time.'
           runbook_url: docs/alerts.md#stepmeterdatastarvation
-      - alert: StepmeterMFUAboveOne
-        expr: run:stepmeter_mfu:ratio > 1
-        for: 5m
-        labels:
-          severity: warning
-        annotations:
-          summary: 'Run {{ $labels.run }} has an MFU of {{ $value | humanizePercentage }}.'
-          runbook_url: docs/alerts.md#stepmetermfuaboveone
+          dashboard_path: *dashboard
+
       - alert: StepmeterExporterDown
         expr: count by (cluster, namespace, job) (instance:stepmeter_up:bool == 0)
         for: 5m
         labels:
           severity: warning
         annotations:
-          summary: '{{ $value }} exporters of {{ $labels.job }} are down.'
+          summary: 'Prometheus cannot scrape {{ $value }} of the exporters of job {{ $labels.job | printf "%q" }}.'
           runbook_url: docs/alerts.md#stepmeterexporterdown
+
+  # The only rules that read more than a few hours. They read one series a run, and four times less often.
+  - name: stepmeter-baseline
+    interval: 4m
+    rules:
+      # The median of the last six healthy hours, less an allowance for having seen few minutes: 1.1% at 20, 0.3%
+      # at 360. A regression keeps its baseline from growing old.
+      - record: run:stepmeter_usual_speed:median6h
+        expr: |
+          (run:stepmeter_speed:baseline and run:stepmeter_regressed:info)
+          or (
+            quantile_over_time(0.5, run:stepmeter_healthy_speed:rate1m[6h])
+            * (1 - 0.05 / sqrt(count_over_time(run:stepmeter_healthy_speed:rate1m[6h]) >= 20))
+            and run:stepmeter_watched:timestamp
+          )
+      - record: run:stepmeter_usual_speed:max7d
+        expr: max_over_time(run:stepmeter_usual_speed:median6h[7d]) and run:stepmeter_watched:timestamp
+      # About one standard deviation, measured on the fast side, where saves and regressions are not.
+      - record: run:stepmeter_speed_spread:ratio
+        expr: |
+          (
+            (
+              quantile_over_time(0.85, run:stepmeter_healthy_speed:rate1m[6h])
+              / quantile_over_time(0.5, run:stepmeter_healthy_speed:rate1m[6h]) - 1
+              and count_over_time(run:stepmeter_healthy_speed:rate1m[6h]) >= 20
+            )
+            or last_over_time(run:stepmeter_speed_spread:ratio[7d])
+          )
+          and run:stepmeter_watched:timestamp
+      - record: run:stepmeter_slow_spells:median1d
+        expr: quantile_over_time(0.5, run:stepmeter_slow_spells:count3h[1d]) and run:stepmeter_slow_spells:count3h
