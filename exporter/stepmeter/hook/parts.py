@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any
 
-from stepmeter.hook.dynamo import hide
+from stepmeter.dynamo import hide
 
 Switch = Callable[[str | None], str | None]
 """Gives the time from now on to a part, and returns the part that had it."""
@@ -84,11 +84,6 @@ class PassTimer:
             self._root_hook.remove()  # a retained graph may be run again
             self._root_hook = None
         self._switch(self._resumed_part)
-
-
-def split_backward(switch: Switch, model: object = None) -> PassTimer:
-    """A context in which the backward pass is cut into `backward` and `wait`, whatever the model."""
-    return PassTimer(switch)
 
 
 def autograd_is_compiled() -> bool:
