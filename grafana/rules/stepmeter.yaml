@@ -61,6 +61,7 @@ groups:
           max by (cluster, namespace, user, run) (
             last_over_time(stepmeter_world_size[3m])
             and ignoring (state) rank:stepmeter_state:info{state!~"finished|crashed"}
+            or stepmeter_world_size unless on (cluster, namespace, user, run) stepmeter_state{state="training"}
           )
       - record: run:stepmeter_devices:sum
         expr: |
@@ -168,28 +169,68 @@ groups:
 
       # ---- Stragglers. Every rank has the same step time, so compare the parts that are a rank's own work. ----
 
+      # Shares of the step. `other` is the time outside every timed part.
       - record: rank:stepmeter_part:ratio
         expr: |
-          sum by (cluster, namespace, user, run, rank, host, part) (rate(stepmeter_part_seconds_total{part!="wait"}[5m]))
-          / ignoring (part) group_left () (sum by (cluster, namespace, user, run, rank, host) (rate(stepmeter_steady_seconds_total[5m])) > 0)
+          sum by (cluster, namespace, user, run, rank, host, part) (
+            rate(stepmeter_part_seconds_total{part=~"forward|backward|optimizer"}[10m])
+            or label_replace(rate(stepmeter_data_wait_seconds_total[10m]), "part", "data", "", "")
+            or label_replace(
+              rate(stepmeter_steady_seconds_total[10m]) - sum without (part) (rate(stepmeter_part_seconds_total[10m])),
+              "part", "other", "", ""
+            )
+          )
+          / ignoring (part) group_left () sum by (cluster, namespace, user, run, rank, host) (
+            rate(stepmeter_steady_seconds_total[10m]) > 0
+            and ignoring (state) rank:stepmeter_state:info{state!~"finished|crashed"}
+          )
+      # What the median rank does not spend there. Of two ranks the median is half way, so the gap is doubled.
+      - record: rank:stepmeter_part_excess:ratio
+        expr: |
+          (
+            rank:stepmeter_part:ratio
+            - ignoring (rank, host) group_left () quantile without (rank, host) (0.5, rank:stepmeter_part:ratio)
+          )
+          * ignoring (rank, host) group_left () (1 + (count without (rank, host) (rank:stepmeter_part:ratio) == bool 2))
+      # All of a rank's own work, or its wait for data alone: where the others' wait is not timed, it hides in theirs.
       - record: rank:stepmeter_straggler:ratio
         expr: |
-          sum without (part) (rank:stepmeter_part:ratio)
-          - on (cluster, namespace, user, run) group_left () quantile by (cluster, namespace, user, run) (0.5, sum without (part) (rank:stepmeter_part:ratio))
+          sum without (part) (rank:stepmeter_part_excess:ratio{part="data"})
+          > sum without (part) (rank:stepmeter_part_excess:ratio)
+          or sum without (part) (rank:stepmeter_part_excess:ratio)
+      # The worst rank of a run, and its worst part. A rank that has been named stays so while it straggles.
+      - record: run:stepmeter_straggler:ratio
+        expr: |
+          (
+            rank:stepmeter_straggler:ratio > scalar(setting:stepmeter_straggler:ratio)
+            and ignoring (cause) run:stepmeter_straggler:ratio
+            or on (cluster, namespace, user, run) topk by (cluster, namespace, user, run) (
+              1, rank:stepmeter_straggler:ratio > scalar(setting:stepmeter_straggler:ratio)
+            )
+          )
+          + ignoring (part, cause) group_left (cause) 0 * label_replace(
+            topk without (part) (1, rank:stepmeter_part_excess:ratio), "cause", "$1", "part", "(.*)"
+          )
 
       # ---- Regression. A run's `speed` is its MFU in one minute or, where that is unknown, a rank's tokens/s. ----
       # ---- It carries the labels of the run's configuration, so each configuration has its own baseline. ----
 
-      - record: run:stepmeter_configuration:info
+      # What most ranks say. It is held between two starts, and warm-up may not know its precision yet.
+      - record: run:stepmeter_convention:count
         expr: |
-          (
-            0 * topk by (cluster, namespace, user, run) (1, count by (cluster, namespace, user, run, precision, attention, baseline) (
-              topk by (cluster, namespace, user, run, rank) (1, timestamp(stepmeter_info))
-              and on (cluster, namespace, user, run, rank, instance) rank:stepmeter_state:info{state=~"training|paused|stalled"}
-            ))
-            + on (cluster, namespace, user, run) group_left (world_size) count_values by (cluster, namespace, user, run) ("world_size", run:stepmeter_world_size:max)
-          )
-          or on (cluster, namespace, user, run) (run:stepmeter_configuration:info and on (cluster, namespace, user, run) run:stepmeter_steady_steps:increase1m)
+          topk by (cluster, namespace, user, run) (1, count by (cluster, namespace, user, run, precision, attention, baseline) (
+            topk by (cluster, namespace, user, run, rank) (
+              1,
+              timestamp(stepmeter_info)
+              unless on (cluster, namespace, user, run, rank, instance) stepmeter_state{state=~"warmup|finished|crashed"} == 1
+            )
+          ))
+          or on (cluster, namespace, user, run) (run:stepmeter_convention:count and on (cluster, namespace, user, run) run:stepmeter_steady_steps:increase1m)
+          or on (cluster, namespace, user, run) 0 * run:stepmeter_steady_steps:increase1m
+      - record: run:stepmeter_world_size:info
+        expr: |
+          count_values by (cluster, namespace, user, run) ("world_size", run:stepmeter_world_size:max)
+          or on (cluster, namespace, user, run) (run:stepmeter_world_size:info and on (cluster, namespace, user, run) run:stepmeter_steady_steps:increase1m)
           or on (cluster, namespace, user, run) 0 * run:stepmeter_steady_steps:increase1m + 1
       # Ranks that the run has had and now lacks. The rest need not be as fast as the whole was.
       - record: run:stepmeter_lost_ranks:count
@@ -229,7 +270,9 @@ groups:
       - record: run:stepmeter_configured_speed:rate1m
         expr: |
           run:stepmeter_speed:rate1m
-          * on (cluster, namespace, user, run) group_left (world_size, precision, attention, baseline) run:stepmeter_configuration:info
+          * on (cluster, namespace, user, run) group_left (world_size) run:stepmeter_world_size:info
+          + on (cluster, namespace, user, run) group_left (precision, attention, baseline)
+            0 * run:stepmeter_convention:count
       # When the run's current configuration last made a step. It bridges 25 minutes between two starts, and ends
       # when the run finishes. Everything below lasts as long as this does.
       - record: run:stepmeter_watched:timestamp
@@ -475,12 +518,14 @@ groups:
           dashboard_path: *dashboard
 
       - alert: StepmeterStraggler
-        expr: rank:stepmeter_straggler:ratio > scalar(setting:stepmeter_straggler:ratio)
-        for: 10m
+        expr: run:stepmeter_straggler:ratio
+        for: 15m
         labels:
           severity: warning
         annotations:
-          summary: 'Run {{ $labels.run | printf "%q" }} waits for rank {{ $labels.rank }}.'
+          summary: >-
+            Run {{ $labels.run | printf "%q" }} waits for rank {{ $labels.rank }} on {{ $labels.host | printf "%q" }}
+            during {{ $value | humanizePercentage }} of each step. Cause: {{ $labels.cause }}.
           runbook_url: docs/alerts.md#stepmeterstraggler
           dashboard_path: *dashboard
 
