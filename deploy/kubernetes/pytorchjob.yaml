@@ -1,0 +1,66 @@
+# A PyTorchJob of four nodes with the sidecar written out, for a cluster without injection. Name your own two images.
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+metadata:
+  name: pretrain
+spec:
+  nprocPerNode: "8"
+  pytorchReplicaSpecs:
+    Master:
+      replicas: 1
+      restartPolicy: OnFailure
+      template: &pod
+        metadata:
+          labels:
+            stepmeter/enabled: "true"
+        spec:
+          containers:
+            - name: pytorch
+              image: registry.example.com/trainer:1.0 # with stepmeter installed
+              # The operator tells torchrun the rest, through its PET_* variables.
+              command: [stepmeter, run, --no-serve, --, torchrun, train.py]
+              env:
+                - name: STEPMETER_DIR
+                  value: /run/stepmeter
+                - name: STEPMETER_HOST
+                  valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+                - name: STEPMETER_RUN
+                  valueFrom: {fieldRef: {fieldPath: "metadata.labels['training.kubeflow.org/job-name']"}}
+              volumeMounts:
+                - {name: stepmeter, mountPath: /run/stepmeter}
+              resources:
+                limits: {nvidia.com/gpu: 8}
+              securityContext:
+                runAsUser: 1000
+                runAsNonRoot: true
+                allowPrivilegeEscalation: false
+                capabilities: {drop: [ALL]}
+                seccompProfile: {type: RuntimeDefault}
+          initContainers:
+            - name: stepmeter
+              image: registry.example.com/stepmeter:0.1.0
+              imagePullPolicy: IfNotPresent
+              restartPolicy: Always # a native sidecar: the pod ends when the trainer does
+              args: [serve, --dir=/run/stepmeter, "--web.listen-address=:19464", --log.level=info, --web.last-scrape=25]
+              ports:
+                - {name: stepmeter, containerPort: 19464}
+              volumeMounts:
+                - {name: stepmeter, mountPath: /run/stepmeter}
+              resources:
+                requests: {cpu: 200m, memory: 128Mi}
+                limits: {cpu: 200m, memory: 128Mi}
+              securityContext:
+                runAsUser: 65532
+                runAsGroup: 65532
+                runAsNonRoot: true
+                allowPrivilegeEscalation: false
+                readOnlyRootFilesystem: true
+                capabilities: {drop: [ALL]}
+                seccompProfile: {type: RuntimeDefault}
+          volumes:
+            - name: stepmeter
+              emptyDir: {medium: Memory, sizeLimit: 64Mi}
+    Worker:
+      replicas: 3
+      restartPolicy: OnFailure
+      template: *pod

@@ -1,0 +1,2 @@
+# Whatever the cluster has APIs for.
+{}

@@ -1,0 +1,81 @@
+{{- with $api := include "stepmeter.injectionAPI" $ }}
+{{- $volumes := list }}
+{{- range include "stepmeter.volumes" $ | fromYamlArray }}
+{{- $volumes = append $volumes .name }}
+{{- end -}}
+apiVersion: {{ $api }}
+kind: MutatingAdmissionPolicy
+metadata:
+  name: {{ include "stepmeter.clusterName" $ }}
+  labels: {{- include "stepmeter.labels" (list $ $.Values.injection.labels) | nindent 4 }}
+spec:
+  # A pod that cannot be metered still trains.
+  failurePolicy: Ignore
+  reinvocationPolicy: Never
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    objectSelector:
+      matchLabels: {{- include "stepmeter.podLabels" $ | nindent 8 }}
+  # A pod that has one of the pieces already is left alone: a second one would make it invalid.
+  matchConditions:
+    - name: container-name-is-free
+      expression: >-
+        (object.spec.containers + object.spec.?initContainers.orValue([])).all(c, c.name != "stepmeter")
+    - name: volume-names-are-free
+      expression: >-
+        object.spec.?volumes.orValue([]).all(v, !(v.name in {{ toJson $volumes }}))
+    - name: mount-path-is-free
+      expression: >-
+        object.spec.containers.all(c, c.?volumeMounts.orValue([]).all(m, m.mountPath != {{ toJson $.Values.directory }}))
+  variables:
+    - name: runLabels
+      expression: >-
+        {{ toJson $.Values.injection.runLabels }}.filter(label, label in object.metadata.labels)
+    - name: pullSecrets
+      expression: >-
+        {{ include "stepmeter.cel" ($.Values.daemonSet.enabled | ternary list $.Values.imagePullSecrets) }}.filter(
+          ours, object.spec.?imagePullSecrets.orValue([]).all(theirs, theirs.?name.orValue("") != ours.name))
+  mutations:
+    # One patch, so that a pod gets all of it or none. ApplyConfiguration cannot set a container's args.
+    - patchType: JSONPatch
+      jsonPatch:
+        expression: >-
+          {{- $additions := dict
+            "initContainers" (include "stepmeter.sidecar" $ | include "stepmeter.celList")
+            "volumes" (include "stepmeter.volumes" $ | include "stepmeter.celList")
+            "imagePullSecrets" "variables.pullSecrets" }}
+          {{- range $field, $items := $additions }}
+          (has(object.spec.{{ $field }}) ? [] : [JSONPatch{op: "add", path: "/spec/{{ $field }}", value: []}]) +
+          {{ $items }}.map(item, JSONPatch{op: "add", path: "/spec/{{ $field }}/-", value: item}) +
+          {{- end }}
+          {{- range $field := list "env" "volumeMounts" }}
+          object.spec.containers.transformList(i, c, !has(c.{{ $field }}),
+            JSONPatch{op: "add", path: "/spec/containers/" + string(i) + "/{{ $field }}", value: []}) +
+          {{- end }}
+          {{- range include "stepmeter.placeEnv" $ | fromYamlArray }}
+          object.spec.containers.transformList(i, c, c.?env.orValue([]).all(e, e.name != {{ toJson .name }}),
+            JSONPatch{op: "add", path: "/spec/containers/" + string(i) + "/env/-", value: {{ include "stepmeter.cel" . }}}) +
+          {{- end }}
+          {{- range include "stepmeter.runEnv" (list $ "<label>") | fromYamlArray }}
+          {{- $variable := include "stepmeter.cel" . | replace (toJson "<label>" | trimAll `"`) `" + variables.runLabels[0] + "` }}
+          object.spec.containers.transformList(i, c,
+            size(variables.runLabels) > 0 && c.?env.orValue([]).all(e, e.name != "STEPMETER_RUN"),
+            JSONPatch{op: "add", path: "/spec/containers/" + string(i) + "/env/-", value: {{ $variable }}}) +
+          {{- end }}
+          {{- $mount := include "stepmeter.trainerMounts" $ | fromYamlArray | first | include "stepmeter.cel" }}
+          object.spec.containers.transformList(i, c,
+            JSONPatch{op: "add", path: "/spec/containers/" + string(i) + "/volumeMounts/-", value: {{ $mount }}})
+---
+apiVersion: {{ $api }}
+kind: MutatingAdmissionPolicyBinding
+metadata:
+  name: {{ include "stepmeter.clusterName" $ }}
+  labels: {{- include "stepmeter.labels" (list $ $.Values.injection.labels) | nindent 4 }}
+spec:
+  policyName: {{ include "stepmeter.clusterName" $ }}
+  {{- with $.Values.injection.namespaceSelector }}
+  matchResources:
+    namespaceSelector: {{- toYaml . | nindent 6 }}
+  {{- end }}
+{{- end }}
