@@ -1,0 +1,9 @@
+# Finds the sidecars that run with --targets.dir=/shared/stepmeter/targets.
+global:
+  scrape_interval: 15s
+scrape_configs:
+  - job_name: stepmeter
+    file_sd_configs:
+      - files: [/shared/stepmeter/targets/*.json]
+        # A network file system does not tell Prometheus of changes, and the default is 5 minutes.
+        refresh_interval: 15s

@@ -1,0 +1,38 @@
+#!/bin/bash
+# A torchrun job with a stepmeter sidecar of its own on each node. It needs no root:
+#
+#   STEPMETER_TARGETS=/shared/stepmeter/targets sbatch train.sbatch train.py --lr 3e-4
+#
+# STEPMETER_TARGETS is the folder that Prometheus reads (see prometheus.yml). The run is named after the job's id;
+# export STEPMETER_RUN to keep one name over several submissions.
+#SBATCH --job-name=train
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --exclusive
+set -eu
+
+export STEPMETER_TARGETS=${STEPMETER_TARGETS:?name the folder that Prometheus reads target files from}
+head_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+export MASTER_ADDR=$head_node
+
+on_each_node() {
+    STEPMETER_DIR=$(mktemp -d /dev/shm/stepmeter-job.XXXXXX) && export STEPMETER_DIR
+    # Port 0 is any free one, so jobs can share a node. The last scrape must fit into Slurm's KillWait, 30 s by default.
+    stepmeter serve --web.listen-address=:0 --web.last-scrape=20 \
+        --targets.dir="$STEPMETER_TARGETS" --targets.label="user=$SLURM_JOB_USER" &
+    local sidecar=$!
+    trap : TERM # scancel and the time limit signal every process; stay to tidy up
+
+    torchrun --nnodes="$SLURM_NNODES" --node-rank="$SLURM_NODEID" --nproc-per-node="${SLURM_GPUS_ON_NODE:-1}" \
+        --master-addr="$MASTER_ADDR" --master-port=$((20000 + SLURM_JOB_ID % 10000)) "$@"
+    local status=$?
+
+    kill -TERM "$sidecar" 2>/dev/null
+    while kill -0 "$sidecar" 2>/dev/null; do wait "$sidecar"; done
+    rm -rf "$STEPMETER_DIR"
+    return "$status" # the trainer's, whatever became of the sidecar
+}
+export -f on_each_node
+
+srun --kill-on-bad-exit bash -c 'on_each_node "$@"' bash "$@"
