@@ -1,1 +1,1 @@
-"""Step times from the logs that trainers print."""
+"""Training logs: one parser per format, the report, and the follower."""

@@ -1,0 +1,49 @@
+"""Finds a log's format by its content, and reads it with that format's parser."""
+
+from collections.abc import Callable
+
+from stepmeter.logs.formats.base import Format
+from stepmeter.logs.formats.dllogger import DLLogger
+from stepmeter.logs.formats.maxtext import MaxText
+from stepmeter.logs.formats.megatron import Megatron
+from stepmeter.logs.formats.ms_swift import MsSwift
+from stepmeter.logs.formats.nemo import NeMo
+from stepmeter.logs.formats.olmo_core import OlmoCore
+from stepmeter.logs.formats.torchtitan import Torchtitan
+from stepmeter.logs.formats.trainer_state import TrainerState
+from stepmeter.logs.lines import LineCutter
+from stepmeter.logs.values import Facts, Reading
+
+FORMATS: tuple[type[Format], ...] = (DLLogger, Megatron, NeMo, Torchtitan, MaxText, OlmoCore, MsSwift, TrainerState)
+
+
+class LogParser:
+    """Every format reads the start of a log, where its facts stand. The one that first finds steps reads the rest."""
+
+    def __init__(self, given: Facts) -> None:
+        self.lines = LineCutter()
+        self.format: Format | None = None
+        self._candidates = [kind(given) for kind in FORMATS]
+
+    def feed(self, block: bytes) -> list[Reading]:
+        text = self.lines.feed(block)
+        return self._ask(lambda parser: parser.feed(text)) if text else []
+
+    def flush(self) -> list[Reading]:
+        return self._ask(lambda parser: parser.flush())
+
+    def finish(self) -> list[Reading]:
+        last_line = self.lines.rest()
+        return self._ask(lambda parser: parser.finish(last_line))
+
+    def why_no_timings(self) -> str:
+        for parser in self._candidates:
+            if parser is self.format or parser.recognised:
+                return f"has no timings: it reads as {parser.name}, but {parser.no_timings}"
+        return f"has no line of a known format ({', '.join(kind.name for kind in FORMATS)})"
+
+    def _ask(self, read: Callable[[Format], list[Reading]]) -> list[Reading]:
+        readings, parser = max(((read(parser), parser) for parser in self._candidates), key=lambda got: len(got[0]))
+        if readings:
+            self.format, self._candidates = parser, [parser]
+        return readings

@@ -1,0 +1,233 @@
+"""Joins what the user typed with what the log states, and remembers where each figure came from."""
+
+import dataclasses
+import os
+from math import isnan, nan
+from typing import NamedTuple
+
+from stepmeter.devices.table import find_device, find_peak
+from stepmeter.errors import StepmeterError
+from stepmeter.flops.pricing import price_model
+from stepmeter.logs import calculator
+from stepmeter.logs.values import Facts, NamedSpan
+from stepmeter.records import Hardware, Price
+
+FROM_LOG = "the log"
+
+
+class Given(NamedTuple):
+    """The flags. None is not given."""
+
+    batch_size: int | None = None
+    seq_len: int | None = None
+    devices: int | None = None
+    model: str | None = None
+    flops_per_sample: float | None = None
+    attention: str | None = None
+    device: str | None = None
+    peak_tflops: float | None = None
+    precision: str | None = None
+    first_step: int | None = None
+    last_step: int | None = None
+
+    def facts(self) -> Facts:
+        return Facts(self.batch_size, self.seq_len, self.devices)
+
+
+class Logged(NamedTuple):
+    """What the lines of some steps say of their work, for each step or for each second. NaN is not said."""
+
+    batch_size: float = nan
+    step_seconds: float = nan
+    device_tokens_per_second: float = nan
+    device_flops_per_second: float = nan
+
+    @classmethod
+    def of(cls, span: NamedSpan) -> "Logged":
+        detail = span.detail
+        return cls(
+            detail.batch_size, span.step_seconds, detail.device_tokens_per_second, detail.device_flops_per_second
+        )
+
+
+class Work(NamedTuple):
+    """The work of one step. NaN is unknown."""
+
+    samples: float
+    tokens: float
+    flops: float
+
+
+class Speed(NamedTuple):
+    """NaN is unknown."""
+
+    device_tokens_per_second: float
+    device_flops_per_second: float
+    mfu: float
+
+
+@dataclasses.dataclass
+class Job:
+    """NaN is unknown."""
+
+    batch_size: float = nan
+    seq_len: float = nan
+    tokens_per_step: float = nan
+    devices: float = nan
+    flops_per_sample: float = nan
+    price: Price | None = None
+    hardware: Hardware = dataclasses.field(default_factory=Hardware)
+    sources: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Where each known figure came from: a flag, the log, or other figures."""
+    shape_problem: str = ""
+
+    def work(self, logged: Logged) -> Work:
+        """A batch that ramps up is logged with each step."""
+        ramps = logged.batch_size > 0 and self.sources.get("batch_size") == FROM_LOG
+        samples = logged.batch_size if ramps else self.batch_size
+        tokens = samples * self.seq_len if ramps else self.tokens_per_step
+        if isnan(tokens):
+            tokens = logged.device_tokens_per_second * logged.step_seconds * self.devices
+        if self.price is None:
+            return Work(samples, tokens, logged.device_flops_per_second * logged.step_seconds * self.devices)
+        by_tokens = self.price.per_token is not None or isnan(samples)
+        return Work(samples, tokens, self.flops_per_sample * (tokens / self.seq_len if by_tokens else samples))
+
+    def speed(self, logged: Logged) -> Speed:
+        work = self.work(logged)
+        tokens = work.tokens / logged.step_seconds / self.devices
+        flops = work.flops / logged.step_seconds / self.devices
+        if isnan(tokens):
+            tokens = logged.device_tokens_per_second
+        if isnan(flops):
+            flops = tokens * self.flops_per_sample / self.seq_len if self.price else logged.device_flops_per_second
+        return Speed(tokens, flops, flops / (self.hardware.peak_flops or nan))
+
+    def missing(self, logged: Logged) -> list[str]:
+        """What stands between these steps and an MFU, each with the flag that gives it."""
+        needs = []
+        if isnan(self.speed(logged).device_flops_per_second):
+            if self.price is None:
+                why = (
+                    f", since the shape in the log gives no figure: {self.shape_problem}" if self.shape_problem else ""
+                )
+                needs.append(f"the model (--model_type NAME or CONFIG.json, or --model_flops){why}")
+            elif isnan(self.flops_per_sample) or (logged.device_tokens_per_second > 0 and isnan(self.seq_len)):
+                needs.append("the sequence length (--seq_len)")
+            if isnan(logged.device_tokens_per_second):
+                needs += ["the global batch (--batch_size)"] * isnan(self.batch_size)
+                needs += ["the number of devices (--num_accelerators)"] * isnan(self.devices)
+        if self.hardware.peak_flops is None:
+            why = f", since {self.hardware.problem}" if self.hardware.problem else ""
+            needs.append(f"the peak (--accelerator_type or --max_flops){why}")
+        return needs
+
+
+class Pricing:
+    """Settles the flags' model and device at once, so that a mistake shows before a long log is read."""
+
+    def __init__(self, given: Given) -> None:
+        self.given = given
+        self._price, self._price_source = _given_price(given)
+        self._hardware = _given_hardware(given)
+
+    def job(self, facts: Facts, logged: Logged) -> Job:
+        given, job = self.given, Job()
+
+        def settle(name: str, *choices: tuple[float | None, str]) -> None:
+            for value, source in choices:
+                if value is not None and value > 0:
+                    setattr(job, name, value)
+                    job.sources[name] = source
+                    return
+
+        stated_tokens = facts.tokens_per_step or nan
+        settle("seq_len", (given.seq_len, "--seq_len"), (facts.seq_len, FROM_LOG))
+        batches = (logged.batch_size, facts.batch_size, stated_tokens / job.seq_len)
+        settle("batch_size", (given.batch_size, "--batch_size"), *((batch, FROM_LOG) for batch in batches))
+        if isnan(job.seq_len):
+            settle("seq_len", (stated_tokens / job.batch_size, "the log's tokens over the batch"))
+        job.tokens_per_step = job.batch_size * job.seq_len if job.seq_len > 0 else stated_tokens
+        if given.seq_len and stated_tokens > 0 and not given.batch_size:
+            job.tokens_per_step = stated_tokens  # batches may be shorter than the longest length
+        shares = job.tokens_per_step / (logged.device_tokens_per_second * logged.step_seconds)
+        whole_shares = round(shares) if 0.5 < shares < 1e9 and abs(shares / round(shares) - 1) < 0.005 else None
+        settle(
+            "devices",
+            (given.devices, "--num_accelerators"),
+            (facts.devices, FROM_LOG),
+            (whole_shares, "the log's tokens/s per device"),
+        )
+        self._price_job(job, facts, logged)
+        self._rate_job(job, facts)
+        return job
+
+    def _price_job(self, job: Job, facts: Facts, logged: Logged) -> None:
+        job.price, source = self._price, self._price_source
+        if job.price is None and facts.shape:
+            try:
+                job.price, source = (
+                    price_model(facts.shape, self.given.attention or "full"),
+                    "the model's shape in the log",
+                )
+            except StepmeterError as error:
+                job.shape_problem = str(error)
+        if job.price is None:
+            if logged.device_flops_per_second > 0:
+                job.sources["flops"] = "the log's own TFLOP/s, in its framework's convention"
+            return
+        per_token = job.price.per_token(job.seq_len) if job.price.per_token and job.seq_len >= 1 else None
+        job.flops_per_sample = job.price.per_sample or (per_token or nan) * job.seq_len
+        job.sources["flops"] = source
+
+    def _rate_job(self, job: Job, facts: Facts) -> None:
+        given = self.given
+        if self._hardware:
+            job.hardware = self._hardware
+            job.sources["peak"] = "--max_flops" if given.peak_tflops else "--accelerator_type"
+        elif facts.device:
+            precision = given.precision or facts.precision or "bf16"
+            source = "argument" if given.precision else "log" if facts.precision else "default"
+            job.hardware = _table_peak(facts.device, precision)._replace(precision_source=source)
+            if job.hardware.peak_flops:
+                job.sources["peak"] = "the device in the log"
+
+
+def _given_price(given: Given) -> tuple[Price | None, str]:
+    if given.flops_per_sample:
+        return Price("argument", per_sample=given.flops_per_sample), "--model_flops"
+    if given.model is None:
+        return None, ""
+    if flops := calculator.FLOPS_PER_SAMPLE.get(given.model.lower()):
+        if given.attention not in (None, "full"):
+            raise StepmeterError(f"--attention needs a config.json: the figure of {given.model} is fixed, and is full")
+        return Price("gpu-recipes", per_sample=flops, attention="full"), "--model_type"
+    if not os.path.exists(given.model):
+        names = ", ".join(calculator.FLOPS_PER_SAMPLE)
+        raise StepmeterError(f"--model_type {given.model} is no config.json that exists, and none of {names}")
+    return price_model(given.model, given.attention or "full"), "--model_type"
+
+
+def _given_hardware(given: Given) -> Hardware | None:
+    precision, source = (given.precision, "argument") if given.precision else ("bf16", "default")
+    if given.peak_tflops:
+        stated = Hardware(given.device or "", peak_flops=given.peak_tflops * 1e12, peak_source="argument")
+        return stated._replace(precision=precision, precision_source=source) if given.precision else stated
+    if given.device is None:
+        return None
+    short_name = given.device.lower()
+    if tflops := calculator.PEAK_TFLOPS.get(short_name, {}).get(precision):
+        return Hardware(given.device, "", precision, source, tflops * 1e12, "gpu-recipes")
+    hardware = _table_peak(calculator.TABLE_NAMES.get(short_name, given.device), precision)
+    if hardware.peak_flops is None:
+        raise StepmeterError(f"{hardware.problem}: give its dense TFLOP/s as --max_flops")
+    return hardware._replace(precision_source=source)
+
+
+def _table_peak(name: str, precision: str) -> Hardware:
+    """The table's own remedy is for the hook."""
+    hardware = find_peak(name, precision)
+    if hardware.peak_flops is not None:
+        return hardware
+    lacks = f"has no {precision} peak" if find_device(name) else "is not"
+    return hardware._replace(problem=f"the device {name!r} {lacks} in the table")
