@@ -1,1 +1,7 @@
 """Steps, tokens/s and MFU of a training job, for Prometheus and OpenTelemetry."""
+
+from stepmeter.errors import StepmeterError
+from stepmeter.hook.meter import Meter
+from stepmeter.version import __version__
+
+__all__ = ["Meter", "StepmeterError", "__version__"]

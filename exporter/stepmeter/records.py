@@ -7,6 +7,7 @@ ATTENTION_CONVENTIONS = ("full", "causal", "masked")
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "fp8")
 PAUSE_KINDS = ("eval", "checkpoint", "other")
 STEP_PARTS = ("data", "forward", "backward", "wait", "optimizer")
+PHASES = ("warmup", "train", *PAUSE_KINDS, "stalled", "down")
 STATES = ("warmup", "training", "paused", "stalled", "finished", "crashed")
 
 

@@ -1,0 +1,88 @@
+"""The sidecar: serve this node's ranks at /metrics, with /-/healthy, /-/ready and a page at /.
+
+It also pushes them by OTLP when OTEL_EXPORTER_OTLP_ENDPOINT or OTEL_EXPORTER_OTLP_METRICS_ENDPOINT is set.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import importlib.util
+import logging
+from pathlib import Path
+
+from stepmeter.cli import targets
+from stepmeter.cli.options import add_folder, seconds
+from stepmeter.sidecar.app import App
+from stepmeter.sidecar.listener import DEFAULT_ADDRESS, listen
+from stepmeter.sidecar.ranks import RankFolder
+from stepmeter.store.folder import RETENTION_SECONDS, make_folder
+from stepmeter.text import printable
+
+follow, otlp = (
+    importlib.import_module(name) if importlib.util.find_spec(name) else None
+    for name in ("stepmeter.cli.follow", "stepmeter.cli.otlp")
+)
+EXAMPLE = "stepmeter serve --web.listen-address :19464"
+_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warn": logging.WARNING, "error": logging.ERROR}
+_log = logging.getLogger("stepmeter.sidecar")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_folder(parser)
+    parser.add_argument(
+        "--web.listen-address",
+        dest="listen_address",
+        default=DEFAULT_ADDRESS,
+        metavar="HOST:PORT",
+        help="`:PORT` is every interface, and port 0 any free one (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--web.config.file",
+        dest="web_config",
+        type=Path,
+        metavar="FILE",
+        help="TLS and basic authentication, in the format that Prometheus exporters share",
+    )
+    parser.add_argument(
+        "--web.last-scrape",
+        dest="last_scrape",
+        type=seconds,
+        default=0.0,
+        metavar="SECONDS",
+        help="after SIGTERM, go on until one more scrape or for this long (default: 0)",
+    )
+    parser.add_argument(
+        "--retention",
+        type=seconds,
+        default=RETENTION_SECONDS,
+        metavar="SECONDS",
+        help="how long an ended rank is served before its files are deleted (default: %(default)g)",
+    )
+    parser.add_argument("--log.level", dest="log_level", choices=_LEVELS, default="info", help="(default: %(default)s)")
+    targets.configure(parser)
+    if follow:
+        follow.configure(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("stepmeter").setLevel(_LEVELS[args.log_level])
+    web = None
+    if args.web_config:
+        from stepmeter.sidecar.webconfig import WebConfigFile
+
+        web = WebConfigFile(args.web_config)
+    folder = RankFolder(args.dir, args.retention, delete_expired=True)
+    folder.check()
+    with contextlib.suppress(OSError):  # on a read-only volume, the trainers make it
+        make_folder(args.dir)
+    with listen(args.listen_address) as listener:
+        app = App(folder, listener, web)
+        with (
+            otlp.start(args, folder) if otlp else contextlib.nullcontext(),
+            follow.start(args, args.dir) if follow else contextlib.nullcontext(),
+            targets.start(args, folder, listener.getsockname()[:2], app.secure),
+        ):
+            _log.info("serving %s at %s/metrics", printable(str(args.dir)), app.url)
+            asyncio.run(app.run(args.last_scrape))
+    return 0

@@ -1,0 +1,86 @@
+"""Show the runs and ranks on this node. It needs no sidecar."""
+
+import argparse
+import contextlib
+import json
+import time
+
+from rich.console import Console
+from rich.live import Live
+
+from stepmeter.cli.options import add_folder, open_folder
+from stepmeter.cli.tables import status_view
+from stepmeter.sidecar.ranks import Census
+from stepmeter.sidecar.runs import RunSummary, summarise
+from stepmeter.sidecar.stragglers import find_straggler
+from stepmeter.sidecar.views import RankView
+
+EXAMPLE = "stepmeter status --watch"
+_WATCH_SECONDS = 1.0
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_folder(parser)
+    parser.add_argument("--watch", action="store_true", help="show it anew each second, until Ctrl-C")
+    parser.add_argument("--json", action="store_true", help="as JSON; with --watch, one line each second")
+
+
+def run(args: argparse.Namespace) -> int:
+    folder = open_folder(args.dir)
+    console = Console()
+    if not console.is_terminal:
+        console.width = 200
+
+    def show() -> None:
+        if args.json:
+            print(json.dumps(_as_json(folder.census()), indent=None if args.watch else 2), flush=True)
+        else:
+            console.print(status_view(folder.census(), folder.path))
+
+    if not args.watch:
+        show()
+        return 0
+    in_place = console.is_terminal and not args.json
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        Live(console=console) if in_place else contextlib.nullcontext() as live,
+    ):
+        while True:
+            if live:
+                live.update(status_view(folder.census(), folder.path), refresh=True)
+            else:
+                show()
+            time.sleep(_WATCH_SECONDS)
+    return 0
+
+
+def _as_json(census: Census) -> dict[str, object]:
+    return {
+        "runs": [_run_json(run) for run in summarise(census.ranks)],
+        "skipped_files": [file._asdict() for file in census.skipped],
+    }
+
+
+def _run_json(run: RunSummary) -> dict[str, object]:
+    slow = find_straggler([view for view in run.ranks if view.live])
+    fields = ("rank", "host", "part", "excess_seconds")
+    return run._asdict() | {
+        "ranks": [_rank_json(view) for view in run.ranks],
+        "superseded": [_rank_json(view) for view in run.superseded],
+        "straggler": {name: getattr(slow, name) for name in fields} if slow else None,
+    }
+
+
+def _rank_json(view: RankView) -> dict[str, object]:
+    steps = view.recent_steps
+    return {
+        **view.labels._asdict(),
+        "rank": view.rank,
+        "state": view.state,
+        "global_step": int(view.ledger.global_step),
+        **view.rates._asdict(),
+        "peak_flops_per_second": view.ledger.peak_flops_per_second or None,
+        "part_seconds": {part: seconds / steps for part, seconds in view.recent_parts.items() if steps},
+        "restarts": int(view.ledger.restarts),
+        "hook_errors": int(view.ledger.errors),
+    }

@@ -1,0 +1,21 @@
+"""Tells the user of a fault once. It logs, because `warnings.warn` raises under `-W error`."""
+
+import contextlib
+import logging
+
+from stepmeter.text import printable
+
+_log = logging.getLogger("stepmeter")
+_MAX_TOPICS = 100
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._told: set[str] = set()
+
+    def warn(self, message: str, topic: str | None = None) -> None:
+        topic = topic or message
+        if topic not in self._told and len(self._told) < _MAX_TOPICS:
+            self._told.add(topic)
+            with contextlib.suppress(Exception):  # a user's handler may raise
+                _log.warning("stepmeter: %s", printable(message))

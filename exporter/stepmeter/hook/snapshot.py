@@ -1,0 +1,32 @@
+"""A rank's figures for a log line."""
+
+from stepmeter.store.ledger import FLOPS, TOKENS, Ledger, Rates, Steady
+
+
+class Snapshot(dict[str, float | None]):
+    """A dict whose keys can also be read as attributes."""
+
+    def __getattr__(self, name: str) -> float | None:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+def take_snapshot(ledger: Ledger, window: Steady, now: float) -> Snapshot:
+    snapshot = Snapshot(zip(Rates._fields, ledger.current_rates(window, now), strict=True))
+    snapshot.update((f"{name}_avg", rate) for name, rate in zip(Rates._fields, ledger.average_rates(), strict=True))
+    timed = ledger.recent_seconds > 0
+    snapshot.update(
+        data_wait_seconds=ledger.recent_data_seconds / ledger.recent_steps if timed else None,
+        data_wait_ratio=ledger.recent_data_seconds / ledger.recent_seconds if timed else None,
+        global_step=ledger.global_step,
+        progress_tokens=ledger.progress_tokens if ledger.known & TOKENS else ledger.progress_tokens or None,
+        progress_flops=ledger.progress_flops if ledger.known & FLOPS else ledger.progress_flops or None,
+        devices=ledger.devices,
+    )
+    return snapshot
+
+
+def empty_snapshot() -> Snapshot:
+    return Snapshot.fromkeys(take_snapshot(Ledger(), Steady(), 0.0))  # type: ignore[return-value]

@@ -1,0 +1,135 @@
+"""The sidecar's routes, its background round, and its stop."""
+
+import asyncio
+import contextlib
+import gzip
+import logging
+import signal
+import socket
+import ssl
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+from prometheus_client.exposition import gzip_accepted
+
+from stepmeter.sidecar import page
+from stepmeter.sidecar.exposition import Exposition
+from stepmeter.sidecar.listener import local_url
+from stepmeter.sidecar.presence import Presence
+from stepmeter.sidecar.ranks import RankFolder
+from stepmeter.sidecar.server import Answer, Request, Server
+
+if TYPE_CHECKING:
+    from stepmeter.sidecar.webconfig import WebConfigFile
+
+_PROBES = {"/-/healthy": b"Healthy\n", "/-/ready": b"Ready\n"}
+_log = logging.getLogger(__name__)
+
+
+class App:
+    def __init__(self, folder: RankFolder, listener: socket.socket, web: "WebConfigFile | None") -> None:
+        self._folder = folder
+        self._listener = listener
+        self._web = web
+        self.secure = self._tls() is not None
+        self.url = local_url(listener, secure=self.secure)
+        self._exposition = Exposition(folder, own_process=True)
+        self._page = page.Page()
+        self._presence = Presence(folder.path, self.url)
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="folder")
+        self._stopping = asyncio.Event()
+        self._scraped_last = asyncio.Event()
+        self._waiting: dict[tuple[str, bool, bool], asyncio.Future[Answer]] = {}
+        self._waiting_lock = threading.Lock()
+        if web:
+            from stepmeter.sidecar.auth import BasicAuth
+
+            self._auth = BasicAuth()
+
+    async def run(self, last_scrape_seconds: float) -> None:
+        """Serve until SIGINT, or until SIGTERM and then one more scrape or that many seconds."""
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._stopping.set)
+        loop.add_signal_handler(signal.SIGINT, self._stop_now)
+        self._presence.renew()
+        tasks = [loop.create_task(Server(self._listener, self._respond, self._tls).serve())]
+        tasks.append(loop.create_task(self._go_round()))
+        try:
+            await self._stopping.wait()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._scraped_last.wait(), last_scrape_seconds)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            self._worker.shutdown(cancel_futures=True)
+            self._presence.withdraw()
+            loop.remove_signal_handler(signal.SIGTERM)
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one must not cut the last push short
+
+    def _stop_now(self) -> None:
+        self._stopping.set()
+        self._scraped_last.set()
+
+    def _tls(self) -> ssl.SSLContext | None:
+        return self._web.current().tls if self._web else None
+
+    async def _go_round(self) -> None:
+        """Also what deletes expired ranks while nobody scrapes."""
+
+        def one_round() -> None:
+            self._presence.renew()
+            self._page.sample(self._folder.census())
+
+        while True:
+            try:
+                await asyncio.get_running_loop().run_in_executor(self._worker, one_round)
+            except Exception:
+                _log.exception("reading the folder failed")
+            await asyncio.sleep(page.SAMPLE_SECONDS)
+
+    async def _respond(self, request: Request) -> Answer:
+        web = self._web.current() if self._web else None
+        header = request.headers.get("authorization", "")
+        if web and web.users and not await self._auth.allows(web.users, header, request.client):
+            answer = Answer(401, b"Unauthorized\n", headers=(("WWW-Authenticate", 'Basic realm="stepmeter"'),))
+        else:
+            answer = await self._route(request)
+        _log.debug("%s %s %a: %d", request.client, request.method, request.path, answer.status)
+        return answer._replace(headers=answer.headers + web.headers) if web else answer
+
+    async def _route(self, request: Request) -> Answer:
+        if request.path not in ("/", "/metrics", *_PROBES):
+            return Answer(404, b"Not found. The metrics are at /metrics.\n")
+        if request.method not in ("GET", "HEAD"):
+            return Answer(405, b"Method not allowed\n", headers=(("Allow", "GET, HEAD"),))
+        if request.path in _PROBES:
+            return Answer(200, _PROBES[request.path])
+        last = request.path == "/metrics" and self._stopping.is_set()
+        modern = "application/openmetrics-text" in request.headers.get("accept", "")
+        kind = (request.path, modern, bool(gzip_accepted(request.headers.get("accept-encoding", ""))))
+        # Requests that wait for the worker share one answer, so that no number of them makes a long queue.
+        with self._waiting_lock:
+            if kind not in self._waiting:
+                loop = asyncio.get_running_loop()
+                self._waiting[kind] = loop.run_in_executor(self._worker, self._make, kind, request)
+            answer = self._waiting[kind]
+        return (await asyncio.shield(answer))._replace(on_sent=self._scraped_last.set if last else None)
+
+    def _make(self, kind: tuple[str, bool, bool], request: Request) -> Answer:
+        with self._waiting_lock:
+            del self._waiting[kind]  # a request from now on needs a fresher read
+        try:
+            if request.path == "/":
+                body, content_type = self._page.render(self._folder.census()).encode(), "text/html; charset=utf-8"
+            else:
+                body, content_type = self._exposition.render(request.headers.get("accept", ""))
+        except Exception:
+            _log.exception("answering %s failed", request.path)
+            return Answer(500, b"The sidecar failed; see its log.\n")
+        headers = [("Content-Security-Policy", page.POLICY)] if request.path == "/" else []
+        if kind[2]:
+            body = gzip.compress(body, compresslevel=1)
+            headers.append(("Content-Encoding", "gzip"))
+        return Answer(200, body, content_type, tuple(headers))

@@ -1,0 +1,204 @@
+"""Every metric, defined once. The scrape, OTLP and the table in docs/metrics.md all come from here."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Generic, Literal, NamedTuple, TypeVar
+
+from stepmeter.records import PHASES, STATES, STEP_PARTS
+from stepmeter.sidecar.ranks import SKIP_REASONS, Census
+from stepmeter.sidecar.views import RankView
+from stepmeter.store.ledger import FLOPS, SAMPLES, TOKENS, Labels
+from stepmeter.version import __version__
+
+LabelPairs = tuple[tuple[str, str], ...]
+Value = float | None | list[tuple[LabelPairs, float]]
+"""One series, none, or several with their own labels."""
+Source = TypeVar("Source", RankView, Census)
+
+
+@dataclass(frozen=True)
+class Metric(Generic[Source]):
+    name: str
+    """As Prometheus stores it. A name that ends in `_total` is a counter, and any other a gauge."""
+    unit: str
+    """In UCUM, as OpenTelemetry wants it."""
+    help: str
+    value: Callable[[Source], Value]
+    per_job: str = ""
+    """How the ranks' values give the job's."""
+    outlives_rank: bool = False
+    """Counters always do. Most gauges end with the rank, so that it spoils no sum."""
+
+    @property
+    def kind(self) -> Literal["counter", "gauge"]:
+        return "counter" if self.name.endswith("_total") else "gauge"
+
+
+def _field(name: str, needs: int = 0) -> Callable[[RankView], Value]:
+    return lambda view: getattr(view.ledger, name) if view.ledger.known & needs == needs else None
+
+
+def _rate(name: str) -> Callable[[RankView], Value]:
+    return lambda view: getattr(view.rates, name)
+
+
+def _seconds_by(label: str, names: tuple[str, ...]) -> Callable[[RankView], Value]:
+    fields = [(((label, name),), f"{name}_seconds") for name in names]
+    return lambda view: [(labels, getattr(view.ledger, field)) for labels, field in fields]
+
+
+def _progress(name: str, needs: int) -> Callable[[RankView], Value]:
+    return lambda view: getattr(view.ledger, name) or (0.0 if view.ledger.known & needs else None)
+
+
+def _steady_peak(view: RankView) -> Value:
+    ledger = view.ledger
+    # Before its first step, a successor may not know its peak yet. Its predecessor's counter must not blink.
+    inherited = ledger.steady_peak_flops and not ledger.last_step_at
+    return ledger.steady_peak_flops if ledger.known & FLOPS and (ledger.peak_flops_per_second or inherited) else None
+
+
+_part_seconds = _seconds_by("part", STEP_PARTS)
+_STATE_SERIES = {now: [((("state", state),), float(state == now)) for state in STATES] for now in STATES}
+
+
+def _parameters(view: RankView) -> Value:
+    counts = (("total", view.ledger.parameters), ("non_embedding", view.ledger.non_embedding_parameters))
+    return [((("kind", kind),), count) for kind, count in counts if count]
+
+
+def _info(view: RankView) -> Value:
+    return [(tuple(zip(Labels._fields[3:], view.labels[3:], strict=True)), 1.0)]
+
+
+def _skipped(census: Census) -> Value:
+    counts = Counter(file.reason for file in census.skipped)
+    return [((("reason", reason),), counts[reason]) for reason in SKIP_REASONS]
+
+
+def _rank(name: str, unit: str, per_job: str, value: Callable[[RankView], Value], help: str) -> Metric[RankView]:
+    outlives = name.endswith(("_total", "_timestamp_seconds")) or name in ("state", "info")
+    return Metric(f"stepmeter_{name}", unit, help, value, per_job, outlives)
+
+
+# fmt: off
+RANK_METRICS = (
+    _rank("steps_total", "{step}", "max", _field("steps"),
+          "Optimizer steps completed, warm-up included."),
+    _rank("samples_total", "{sample}", "sum", _field("samples", SAMPLES),
+          "This rank's share of the samples in completed steps, warm-up included."),
+    _rank("tokens_total", "{token}", "sum", _field("tokens", TOKENS),
+          "This rank's share of the tokens in completed steps, padding and warm-up included."),
+    _rank("padding_tokens_total", "{token}", "sum", _field("padding_tokens", TOKENS),
+          "How many of those tokens were reported as padding."),
+    _rank("flops_total", "{flop}", "sum", _field("flops", FLOPS),
+          "This rank's share of the model FLOPs in completed steps, warm-up included."),
+    _rank("steady_steps_total", "{step}", "max", _field("steady_steps"),
+          "Steps after warm-up. All steady counters advance together."),
+    _rank("steady_samples_total", "{sample}", "sum", _field("steady_samples", SAMPLES),
+          "This rank's share of the samples in steady steps."),
+    _rank("steady_tokens_total", "{token}", "sum", _field("steady_tokens", TOKENS),
+          "This rank's share of the tokens in steady steps."),
+    _rank("steady_flops_total", "{flop}", "sum", _field("steady_flops", FLOPS),
+          "This rank's share of the model FLOPs in steady steps."),
+    _rank("steady_seconds_total", "s", "avg", _field("steady_seconds"),
+          "The time that steady steps took, less pauses."),
+    _rank("steady_peak_flops_total", "{flop}", "sum", _steady_peak,
+          "The FLOPs that this rank's devices could have done in the steady time."),
+    _rank("phase_seconds_total", "s", "avg", _seconds_by("phase", PHASES),
+          "Wall time by phase. A warm-up, a pause or a stall shows while it lasts."),
+    _rank("data_wait_seconds_total", "s", "avg", _field("data_seconds"),
+          "The steady time in which the device waited for a batch; 0 unless that wait is timed."),
+    _rank("part_seconds_total", "s", "avg", lambda view: _part_seconds(view) if view.ledger.parts_timed else None,
+          "Steady time by part of the step, where parts are timed. The wait part is the wait for other ranks."),
+    _rank("compute_seconds_total", "s", "avg", _field("compute_seconds"),
+          "Steady time less the waits for data and for the host that the hook could see."),
+    _rank("steps_per_second", "{step}/s", "avg", _rate("steps_per_second"),
+          "Steps a second, over the last whole steady steps that span a minute."),
+    _rank("samples_per_second", "{sample}/s", "sum", _rate("samples_per_second"),
+          "This rank's share of the samples a second, over the same steps."),
+    _rank("tokens_per_second", "{token}/s", "sum", _rate("tokens_per_second"),
+          "This rank's share of the tokens a second, over the same steps."),
+    _rank("flops_per_second", "{flop}/s", "sum", _rate("flops_per_second"),
+          "This rank's share of the model FLOPs a second, over the same steps."),
+    _rank("compute_flops_per_second", "{flop}/s", "sum", lambda view: view.compute_flops_per_second,
+          "The same FLOPs over the compute time alone."),
+    _rank("mfu_ratio", "1", "FLOPs over peak", _rate("mfu"),
+          "Model FLOPs a second over the peak of this rank's devices. It is not capped at 1."),
+    _rank("peak_flops_per_second", "{flop}/s", "sum", lambda view: view.ledger.peak_flops_per_second or None,
+          "The dense peak of all of this rank's devices."),
+    _rank("devices", "{device}", "sum", _field("devices"),
+          "The devices that this rank drives."),
+    _rank("world_size", "{rank}", "max", _field("world_size"),
+          "The ranks that the job should have."),
+    _rank("model_parameters", "{parameter}", "max", _parameters,
+          "The whole model's parameters, in total and without embeddings."),
+    _rank("state", "{rank}", "sum, by state", lambda view: _STATE_SERIES[view.state],
+          "1 for the state that the rank is in, and 0 for the rest."),
+    _rank("start_timestamp_seconds", "s", "max", lambda view: view.started_timestamp,
+          "When this process made its Meter."),
+    _rank("state_start_timestamp_seconds", "s", "max", lambda view: view.state_timestamp,
+          "When the rank entered its state."),
+    _rank("last_step_timestamp_seconds", "s", "max", lambda view: view.last_step_timestamp,
+          "When this process completed its last step."),
+    _rank("global_step", "{step}", "max", _field("global_step"),
+          "The step that the job resumed from, plus this process's steps."),
+    _rank("progress_tokens", "{token}", "sum", _progress("progress_tokens", TOKENS),
+          "This rank's share of the job's tokens, those before the resume included."),
+    _rank("progress_flops", "{flop}", "sum", _progress("progress_flops", FLOPS),
+          "This rank's share of the job's model FLOPs, those before the resume included."),
+    _rank("restarts_total", "{restart}", "max", _field("restarts"),
+          "Restarts of this rank that kept its folder."),
+    _rank("hook_errors_total", "{error}", "sum", _field("errors"),
+          "Bad values and faults that the hook swallowed."),
+    _rank("rank_cpu_seconds_total", "s", "sum", lambda view: view.usage.cpu_seconds if view.usage else None,
+          "User and system CPU time of the rank's process, where the sidecar can see it."),
+    _rank("rank_resident_memory_bytes", "By", "sum", lambda view: view.usage.resident_bytes if view.usage else None,
+          "Resident memory of the rank's process, where the sidecar can see it."),
+    _rank("info", "{rank}", "", _info,
+          "Always 1. Its labels say how this rank's numbers were made."),
+)
+
+SIDECAR_METRICS: tuple[Metric[Census], ...] = (
+    Metric("stepmeter_build_info", "{sidecar}", "Always 1. Its label is the sidecar's version.",
+           lambda _census: [((("version", __version__),), 1.0)]),
+    Metric("stepmeter_skipped_files", "{file}", "Files in the folder that are not served, by reason.", _skipped),
+)
+# fmt: on
+
+
+class Series(NamedTuple):
+    labels: LabelPairs
+    """The rank's labels; none for the sidecar's own series."""
+    own_labels: LabelPairs
+    value: float
+    view: RankView | None
+
+
+def families(census: Census) -> Iterator[tuple[Metric[RankView] | Metric[Census], list[Series]]]:
+    """Each metric that has series now, with them."""
+    ranks = [(view, _rank_labels(view)) for view in census.ranks]
+    live_ranks = [rank for rank in ranks if rank[0].live]
+    for metric in RANK_METRICS:
+        series: list[Series] = []
+        for view, labels in ranks if metric.outlives_rank else live_ranks:
+            _extend(series, labels, metric.value(view), view)
+        if series:
+            yield metric, series
+    for own in SIDECAR_METRICS:
+        series = []
+        _extend(series, (), own.value(census), None)
+        yield own, series
+
+
+def _rank_labels(view: RankView) -> LabelPairs:
+    labels = (("run", view.run), ("rank", str(view.rank)), ("host", view.host))
+    return labels if view.user is None else (*labels, ("user", view.user))
+
+
+def _extend(series: list[Series], labels: LabelPairs, value: Value, view: RankView | None) -> None:
+    if isinstance(value, list):
+        series += [Series(labels, own_labels, number, view) for own_labels, number in value]
+    elif value is not None:
+        series.append(Series(labels, (), value, view))
