@@ -53,3 +53,9 @@ def _tensor_degree(parameter: Any, under_fsdp: bool) -> int:
         return 1
     fsdp_dimensions = 0 if not under_fsdp else 2 if parameter.placements[0].is_replicate() else 1
     return int(mesh.shape[-1]) if mesh.ndim > fsdp_dimensions else 1
+
+
+def local_devices(model: Any) -> int:
+    """How many accelerators of this process hold a part of the model, as under a `device_map`; at least 1."""
+    devices = {parameter.device for parameter in model.parameters()}
+    return max(1, sum(device.type not in ("cpu", "meta") for device in devices))

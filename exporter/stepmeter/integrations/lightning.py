@@ -1,0 +1,192 @@
+"""Meters a Lightning Trainer, from the `lightning` or the `pytorch_lightning` package."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_compiling
+
+from stepmeter.dynamo import hide
+from stepmeter.hook.lifecycle import is_failure
+from stepmeter.hook.meter import Meter
+from stepmeter.integrations.parallel import shared_by
+from stepmeter.integrations.session import Counter, Session, checked, harmless, restored
+
+if "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules:
+    from pytorch_lightning import Callback
+else:
+    try:
+        from lightning.pytorch import Callback
+    except ImportError:
+        from pytorch_lightning import Callback
+
+__all__ = ["StepmeterCallback"]
+
+# Our entry in a checkpoint. As a callback's state, it would bring a warning to whoever resumes without the callback.
+STATE_KEY = "stepmeter"
+
+
+class StepmeterCallback(Callback):  # type: ignore[misc]
+    """Exports the speed of `Trainer.fit`. It takes the Meter's arguments, and finds the rest in the Trainer.
+
+    `count` is a function from a batch to the keywords of `Meter.add`, for a batch whose tokens do not show.
+    """
+
+    def __init__(self, *, count: Counter | None = None, **arguments: Any) -> None:
+        self.meter: Meter | None = None
+        """The Meter of the current or the last fit."""
+        self._given = checked(arguments, count)
+        self._count = count
+        self._session: Session | None = None
+        self._validation = contextlib.ExitStack()
+        self._undo = contextlib.ExitStack()
+        self._progress: dict[str, float] = {}
+        self._steps = 0
+        self._world_size = 1
+        self._seen_global_step = 0
+        self._draws: _Draws | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        stacks = {"_validation": contextlib.ExitStack(), "_undo": contextlib.ExitStack()}
+        return {**vars(self), **stacks, "meter": None, "_session": None, "_draws": None}
+
+    @harmless
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._end(failed=True)
+        if self is not next(each for each in trainer.callbacks if isinstance(each, StepmeterCallback)):
+            return
+        self._seen_global_step = trainer.global_step
+        start = {"start_step": trainer.global_step, **(self._progress if trainer.global_step else {})}
+        self._steps = int(start["start_step"])
+        self._session = session = Session(self._given, {**_found_in(trainer, pl_module), **start}, self._count)
+        self.meter = session.meter
+        session.pause_in(trainer, "save_checkpoint", "checkpoint")
+        self._world_size = trainer.world_size or 1
+        draws_itself = "dataloader_iter" in inspect.signature(pl_module.training_step).parameters
+        self._draws = _Draws(trainer.fit_loop, session) if draws_itself else None
+        _time_fetches(trainer.fit_loop.epoch_loop, session, self._draws)
+        if not pl_module.automatic_optimization:
+            self._follow_manual_steps(trainer.optimizers)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if session := self._session:
+            session.switch("forward")
+            if not self._draws:
+                session.add(session.measure(batch))
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        if not is_compiling() and (session := self._session):
+            session.switch("optimizer")
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if session := self._session:
+            if self._draws:
+                self._draws.count_last()
+            # Lightning counts each optimizer's step. However many stepped on this batch, it is one step of training.
+            if (global_step := trainer.global_step) != self._seen_global_step:
+                self._seen_global_step = global_step
+                self._steps += 1
+                session.meter.step()
+            else:
+                session.switch(None)
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._session:
+            self._validation.enter_context(self._session.meter.pause("eval"))
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._validation.close()
+
+    @harmless
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._note_progress()
+        if self._progress:
+            checkpoint[STATE_KEY] = dict(self._progress)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._progress = restored(checkpoint.get(STATE_KEY))
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end(failed=False)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        # SIGTERM ends a fit with a SystemExit that has no code, and a cancelled job is not a finished one.
+        self._end(failed=is_failure(exception) or trainer.received_sigterm)
+
+    @harmless
+    def _end(self, failed: bool) -> None:
+        if self._session:
+            self._validation.close()
+            self._undo.close()
+            self._session.close(failed)
+            self._note_progress()
+            self._session = None
+
+    def _note_progress(self) -> None:
+        if self._session:
+            self._progress = self._session.progress(self._steps, self._world_size)
+
+    def _follow_manual_steps(self, optimizers: list[Any]) -> None:
+        """In manual optimization, another forward pass may follow an optimizer's step within the batch."""
+        with contextlib.suppress(AttributeError, TypeError):  # these two run inside a compiled `training_step`
+            hide(StepmeterCallback.on_before_optimizer_step, StepmeterCallback._after_manual_step)
+        for optimizer in optimizers:
+            if hasattr(optimizer, "register_step_post_hook"):
+                self._undo.callback(optimizer.register_step_post_hook(self._after_manual_step).remove)
+
+    def _after_manual_step(self, *_: Any) -> None:
+        if not is_compiling() and (session := self._session):
+            session.switch("forward")
+
+
+class _Draws:
+    """Counts the batches of a `training_step` that draws from the loader itself, of which Lightning shows the last."""
+
+    def __init__(self, fit_loop: Any, session: Session) -> None:
+        self._fit_loop, self._session = fit_loop, session
+        self._fetched_before: int | None = None
+
+    @harmless
+    def before_fetch(self) -> None:
+        self.count_last()
+        self._fetched_before = self._fit_loop._data_fetcher.fetched
+
+    @harmless
+    def count_last(self) -> None:
+        fetcher, before, self._fetched_before = self._fit_loop._data_fetcher, self._fetched_before, None
+        if before is not None and fetcher.fetched > before:
+            self._session.add(self._session.measure(fetcher._batch))
+
+
+def _time_fetches(epoch_loop: Any, session: Session, draws: _Draws | None) -> None:
+    """The gap between two batches also holds logging and a broadcast, so only the fetch itself is timed."""
+    resumed: str | None = None
+
+    def before(method: Callable[[], None]) -> None:
+        nonlocal resumed
+        if draws:
+            draws.before_fetch()
+        resumed = session.switch("data")
+        method()
+
+    def after(method: Callable[[], None]) -> None:
+        method()
+        session.switch(resumed)
+
+    if hasattr(epoch_loop, "_on_after_fetch"):
+        session.wrap(epoch_loop, "_on_before_fetch", before)
+    session.wrap(epoch_loop, "_on_after_fetch", after, "the wait for data is not timed")
+    session.time_as(epoch_loop, "_broadcast_sigterm_tensor", "wait")
+
+
+def _found_in(trainer: Any, pl_module: Any) -> dict[str, Any]:
+    found = {"model": pl_module}
+    if trainer.world_size:
+        found.update(rank=trainer.global_rank, world_size=trainer.world_size)
+        # The strategy tells the sampler among how many replicas the data is divided.
+        sampling = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
+        replicas = sampling.get("num_replicas") or trainer.world_size
+        found["shared_by"] = max(trainer.world_size // replicas, shared_by(trainer.model, before_context_split=True))
+    return found

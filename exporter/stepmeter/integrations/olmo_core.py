@@ -1,0 +1,168 @@
+"""Meters an OLMo-core Trainer."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+from olmo_core.distributed.utils import get_rank, get_world_size
+from olmo_core.nn import attention as olmo_attention
+from olmo_core.train.callbacks import Callback, CheckpointerCallback, EvaluatorCallback
+
+from stepmeter.hook.lifecycle import is_failure
+from stepmeter.hook.meter import Meter
+from stepmeter.integrations.batches import Counts, count_zeros
+from stepmeter.integrations.session import Session, checked, harmless
+from stepmeter.records import Price
+
+__all__ = ["StepmeterCallback"]
+
+
+@dataclasses.dataclass
+class StepmeterCallback(Callback):  # type: ignore[misc]
+    """Exports the Trainer's speed. Its fields are the Meter's arguments; it finds the rest in the Trainer.
+
+    FLOPs are OLMo-core's own count, so with `warmup_steps=1` the averages are those of its SpeedMonitorCallback.
+    It is a dataclass because a TrainerConfig copies, overrides and saves its callbacks as such.
+    """
+
+    priority: ClassVar[int] = 10
+    """Ahead of the checkpointer and the evaluators, so that a step has ended before they pause the training."""
+
+    run: str | None = None
+    rank: int | None = None
+    world_size: int | None = None
+    model: Any = None
+    flops_per_token: float | None = None
+    flops_per_sample: float | None = None
+    attention: str | None = None
+    example_batch: Any = None
+    peak_tflops: float | None = None
+    device: str | None = None
+    precision: str | None = None
+    devices: int | None = None
+    shared_by: int | None = None
+    warmup_steps: int | None = None
+    start_step: int | None = None
+    start_tokens: float | None = None
+    start_flops: float | None = None
+    directory: str | None = None
+
+    def __post_init__(self) -> None:
+        self._given()
+        self.meter: Meter | None = None
+        """The Meter of the current or the last fit."""
+        self._session: Session | None = None
+        self._pad_token_id: int | None = None
+        self._counts: Counts = {}
+        self._trained = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "meter": None, "_session": None}
+
+    def _given(self) -> dict[str, Any]:
+        return checked({field.name: getattr(self, field.name) for field in dataclasses.fields(StepmeterCallback)})
+
+    @harmless
+    def pre_train(self) -> None:
+        trainer, given = self.trainer, self._given()
+        if self is not next(each for each in trainer.callbacks.values() if isinstance(each, StepmeterCallback)):
+            return
+        found = _found_in(trainer)
+        if not given.keys() & {"model", "flops_per_token", "flops_per_sample"}:
+            found["flops_per_token"] = _own_price(trainer.train_module, found["model"])
+        self._session = session = Session(given, found)
+        self.meter = session.meter
+        self._pad_token_id = _pad_token_id(trainer.data_loader)
+        for name in ("save_checkpoint", "save_checkpoint_async"):
+            session.pause_in(trainer, name, "checkpoint")
+        for callback in trainer.callbacks.values():
+            if isinstance(callback, CheckpointerCallback):  # it first waits for the previous asynchronous save
+                session.pause_in(callback, "_save_checkpoint", "checkpoint")
+            elif isinstance(callback, EvaluatorCallback):
+                session.pause_in(
+                    callback, "perform_eval" if hasattr(callback, "perform_eval") else "_perform_eval", "eval"
+                )
+
+    def pre_load_batch(self) -> None:
+        if session := self._session:
+            session.switch("data")
+
+    @harmless
+    def pre_step(self, batch: dict[str, Any]) -> None:
+        if session := self._session:
+            session.switch("forward")
+            self._counts = counts = session.measure(batch)  # now, since the train module takes the batch apart
+            if self._pad_token_id is not None and "padding" not in counts and "input_ids" in batch:
+                counts["padding"] = count_zeros(batch["input_ids"] != self._pad_token_id)
+
+    def pre_optim_step(self) -> None:
+        if session := self._session:
+            session.switch("optimizer")
+            session.add(self._counts)
+            self._trained = True
+
+    def post_train_batch(self) -> None:
+        if session := self._session:
+            if self._trained:
+                self._trained = False
+                session.meter.step()
+            else:  # one of `steps_to_skip`
+                session.switch(None)
+
+    def post_epoch(self) -> None:
+        if session := self._session:
+            session.switch(None)  # the fetch that found the loader empty
+
+    def on_error(self, exc: BaseException) -> None:
+        self._end(is_failure(exc))
+
+    def close(self) -> None:
+        """Unlike `post_train`, this comes after the last checkpoint and eval."""
+        self._end(failed=False)
+
+    def _end(self, failed: bool) -> None:
+        session, self._session = self._session, None
+        if session:
+            session.close(failed)
+
+
+def _found_in(trainer: Any) -> dict[str, Any]:
+    module = trainer.train_module
+    parts = getattr(module, "model_parts", None) or [getattr(module, "model", None)]
+    return {
+        "model": parts[0],
+        "rank": get_rank(),
+        "world_size": get_world_size(),
+        # A batch is counted before its context-parallel split, and is the same on every stage and tensor shard.
+        "shared_by": get_world_size() // get_world_size(trainer.dp_process_group),
+        "start_step": trainer.global_step,
+        "start_tokens": trainer.global_train_tokens_seen,
+        "start_flops": getattr(trainer, "global_train_petaflops", 0) * 1e15,
+    }
+
+
+def _own_price(train_module: Any, model: Any) -> Price | None:
+    """The train module prices the whole model, even where this rank holds one stage of it."""
+    try:
+        if train_module.num_flops_per_token(1) is None:
+            return None
+    except NotImplementedError:
+        return None
+
+    def per_token(length: float | None) -> float | None:
+        return train_module.num_flops_per_token(round(length)) if length else None
+
+    whole = not getattr(train_module, "pp_enabled", hasattr(train_module, "model_parts"))
+    return Price(
+        source="olmo-core",
+        per_token=per_token,
+        attention="masked" if hasattr(olmo_attention, "_causal_attention_positions") else "",
+        parameters=getattr(model, "num_params", None) if whole else None,
+        non_embedding_parameters=getattr(model, "num_non_embedding_params", None) if whole else None,
+    )
+
+
+def _pad_token_id(loader: Any) -> int | None:
+    """OLMo-core pads without a mask. The token tells the padding only if it does not also end documents."""
+    dataset = getattr(loader, "dataset", None)
+    pad = getattr(dataset, "pad_token_id", None)
+    return pad if pad != getattr(dataset, "eos_token_id", pad) else None

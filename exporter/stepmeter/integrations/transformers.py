@@ -1,0 +1,215 @@
+"""Meters the transformers Trainer, and so those built on it, such as TRL's and ms-swift's.
+
+The Trainer shows a callback neither its batches nor the start of an eval or a save. So while it trains, a few methods
+of that one Trainer object are wrapped. Nothing is put on the model.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+from transformers.integrations import get_reporting_integration_callbacks
+
+from stepmeter.hook.lifecycle import is_failure
+from stepmeter.hook.meter import Meter
+from stepmeter.integrations.batches import Counts
+from stepmeter.integrations.log_fields import log_fields
+from stepmeter.integrations.parallel import local_devices, shared_by
+from stepmeter.integrations.session import Counter, Session, checked, harmless, restored
+
+__all__ = ["StepmeterCallback", "attach"]
+
+# Our entry in trainer_state.json. It is not the class's name: the Trainer would then rebuild the callback on a resume.
+STATE_KEY = "stepmeter"
+
+
+def attach(trainer: Trainer, **arguments: Any) -> "StepmeterCallback":
+    """Put a StepmeterCallback ahead of the trainer's others, so that every `report_to` logger gets its fields.
+
+    One that the trainer already has is moved there, or replaced if arguments are given.
+    """
+    callbacks = trainer.callback_handler.callbacks
+    present = [callback for callback in callbacks if isinstance(callback, StepmeterCallback)]
+    ours = present[0] if present and not arguments else StepmeterCallback(**arguments)
+    callbacks[:] = [ours, *(callback for callback in callbacks if not isinstance(callback, StepmeterCallback))]
+    return ours
+
+
+class StepmeterCallback(TrainerCallback):  # type: ignore[misc]
+    """Exports the Trainer's speed, and logs `tgs`, `throughput(TFLOP/s/GPU)` and `MFU` beside the loss.
+
+    It takes the Meter's arguments, and finds the rest in the Trainer. For batches without token ids, `seq_length` is
+    the tokens in each sample, or `count` is a function from a batch to the keywords of `Meter.add`.
+    """
+
+    def __init__(self, *, count: Counter | None = None, seq_length: int | None = None, **arguments: Any) -> None:
+        if seq_length is not None and (not isinstance(seq_length, int) or seq_length < 0):
+            raise ValueError(f"seq_length must be a whole number of tokens, not {seq_length!r}")
+        self.meter: Meter | None = None
+        """The Meter of the current or the last training."""
+        self._given = checked(arguments, count)
+        self._count = count
+        self._seq_length = seq_length
+        self._session: Session | None = None
+        self._uncounted: Counts | None = None
+        self._sequence_shards = 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "meter": None, "_session": None}
+
+    @harmless
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        self._end(failed=True)  # a training that an exception ended
+        trainer = _calling_trainer(self)
+        if trainer is not None and self is not _first_of_ours(trainer):
+            return
+        found = _found_in(args, state, model, trainer)
+        self._session = session = Session(self._given, found, self._count)
+        self.meter = session.meter
+        if trainer is None:
+            session.warn("the callback was not called by a Trainer, so it exports the steps alone")
+            return
+        self._sequence_shards = _degree(trainer, "sp_size")
+        self._watch(trainer, session)
+        self._take_place(trainer, session)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if session := self._session:
+            session.meter.step()
+
+    @harmless
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **_: Any) -> None:
+        if self._session and logs and "loss" in logs:
+            fields = log_fields(self._session.meter)
+            logs.update(fields)
+            # The Trainer has already copied this entry into its history.
+            if state.log_history and state.log_history[-1].get("step") == state.global_step:
+                state.log_history[-1].update(fields)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._end(failed=False)
+
+    def _end(self, failed: bool) -> None:
+        session, self._session = self._session, None
+        if session:
+            session.close(failed)
+
+    def _watch(self, trainer: Trainer, session: Session) -> None:
+        switch = session.switch
+
+        def fetch(method: Callable[..., Any], /, batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+            return method(session.meter.batches(batches), *args, **kwargs)
+
+        def train(method: Callable[..., Any], /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            switch("forward")
+            counts = session.measure(inputs)  # now, since context parallelism splits the tensors in place
+            self._uncounted = None if "tokens" in counts else counts
+            loss = method(model, inputs, *args, **kwargs)
+            self._uncounted = None
+            session.add(self._whole(counts))
+            switch("optimizer")  # the Trainer clips the gradients before it tells of the optimizer
+            return loss
+
+        def compute(method: Callable[..., Any], /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._uncounted is not None:  # an online trainer, such as GRPO's, has made its tokens by now
+                self._uncounted.update(session.measure(inputs))
+            return method(model, inputs, *args, **kwargs)
+
+        def save(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            _store_progress(trainer, session)
+            return method(*args, **kwargs)
+
+        def run_epoch(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return method(*args, **kwargs)
+            except BaseException as error:
+                self._end(is_failure(error))
+                raise
+
+        session.wrap(trainer, "get_batch_samples", fetch, "the wait for data is not timed")
+        session.wrap(trainer, "training_step", train, "no tokens are counted")
+        session.wrap(trainer, "compute_loss", compute)
+        session.wrap(trainer, "_run_epoch", run_epoch)  # without it, a failure shows when the process exits
+        session.wrap(trainer, "_save_checkpoint", save)
+        for name in ("_save_checkpoint", "save_model"):
+            session.pause_in(trainer, name, "checkpoint")
+        for name in ("evaluate", "predict"):
+            session.pause_in(trainer, name, "eval")
+        if (trainer.args.world_size or 1) > 1:
+            # The Trainer gathers its label counts after a fetch, and TRL its metrics after a forward pass.
+            session.time_as(trainer.accelerator, "gather", "wait")
+
+    def _whole(self, counts: Counts) -> Counts:
+        if self._seq_length and "tokens" not in counts and "samples" in counts:
+            counts.update(tokens=counts["samples"] * self._seq_length, seq_len=self._seq_length)
+        elif self._sequence_shards > 1 and self._count is None and "tokens" in counts:
+            # DeepSpeed's Ulysses splits each row in the loader, so the Trainer sees one shard of it.
+            shard = counts.get("seq_len") or counts["tokens"]
+            return {"tokens": counts["tokens"], "seq_len": shard * self._sequence_shards}
+        return counts
+
+    def _take_place(self, trainer: Trainer, session: Session) -> None:
+        """Go ahead of the console's printer, as `add_callback` does not, and tell of the loggers that run earlier."""
+        callbacks = trainer.callback_handler.callbacks
+        earlier = callbacks[: callbacks.index(self)]
+        printers = [callback for callback in earlier if isinstance(callback, (PrinterCallback, ProgressCallback))]
+        if printers:
+            others = [callback for callback in callbacks if callback is not self]
+            others.insert(others.index(printers[0]), self)
+            trainer.callback_handler.callbacks = others  # a new list, since the Trainer is walking the old one
+        loggers = tuple(get_reporting_integration_callbacks(trainer.args.report_to))
+        missing = [type(callback).__name__ for callback in earlier if isinstance(callback, loggers)]
+        if missing and trainer.is_world_process_zero():
+            session.warn(
+                f"{', '.join(missing)} will miss tgs, throughput(TFLOP/s/GPU) and MFU, since the Trainer calls its "
+                "report_to loggers first. Use stepmeter.integrations.transformers.attach(trainer)",
+            )
+
+
+def _calling_trainer(callback: StepmeterCallback) -> Trainer | None:
+    """The Trainer hands a callback its parts but not itself, so look for it among the callers."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, Trainer) and callback in caller.callback_handler.callbacks:
+                return caller
+    return None
+
+
+def _first_of_ours(trainer: Trainer) -> StepmeterCallback:
+    return next(each for each in trainer.callback_handler.callbacks if isinstance(each, StepmeterCallback))
+
+
+def _degree(trainer: Trainer, name: str) -> int:
+    return getattr(getattr(trainer.accelerator, "parallelism_config", None), name, None) or 1
+
+
+def _shared_by(trainer: Trainer) -> int:
+    """Batches are counted before a context-parallel split, and before ms-swift's sequence-parallel one."""
+    tensor = trainer.get_tp_size() if hasattr(trainer, "get_tp_size") else _degree(trainer, "tp_size")
+    sequence = getattr(getattr(trainer, "template", None), "sequence_parallel_size", None) or 1
+    declared = (tensor or 1) * _degree(trainer, "cp_size") * sequence
+    return max(declared, shared_by(trainer.model, before_context_split=True))
+
+
+def _found_in(args: Any, state: Any, model: Any, trainer: Trainer | None) -> dict[str, Any]:
+    found = {"model": model, "start_step": state.global_step}
+    if world_size := getattr(args, "world_size", None):
+        found.update(world_size=world_size, rank=getattr(args, "process_index", None))
+    if trainer is None:
+        return found
+    found["shared_by"] = _shared_by(trainer)
+    found["devices"] = max(args.n_gpu, local_devices(trainer.model))
+    if state.global_step:
+        found.update(restored(state.stateful_callbacks.get(STATE_KEY)))
+        if args.include_num_input_tokens_seen in (True, "all") and state.num_input_tokens_seen:
+            # The Trainer has gathered every rank's count, where ours is the saving rank's times their number.
+            found["start_tokens"] = state.num_input_tokens_seen / found["shared_by"]
+    return found
+
+
+@harmless
+def _store_progress(trainer: Trainer, session: Session) -> None:
+    trainer.state.stateful_callbacks[STATE_KEY] = session.progress(trainer.state.global_step, trainer.args.world_size)
