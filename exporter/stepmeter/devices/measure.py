@@ -2,12 +2,12 @@
 
 import contextlib
 import importlib
-import importlib.util
 import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from stepmeter.devices.discover import LocalDevice, default_device, installed_frameworks
 from stepmeter.devices.identify import identify_torch
 from stepmeter.errors import StepmeterError
 from stepmeter.records import PRECISIONS
@@ -40,8 +40,8 @@ def measure(device: str | None, precision: str, seconds: float) -> Measurement:
         raise ValueError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
     if not 0 < seconds < math.inf:
         raise ValueError(f"seconds must be a positive number, not {seconds!r}")
-    framework = _framework(device)
     try:
+        framework, device = _locate(device)
         with _BENCHES[framework](device, precision) as (name, prepare):
             return Measurement(name, *_best_rate(prepare, seconds), framework)
     except (RuntimeError, AssertionError, ImportError, LookupError, TypeError, ValueError) as error:
@@ -49,16 +49,13 @@ def measure(device: str | None, precision: str, seconds: float) -> Measurement:
         raise StepmeterError(f"cannot measure {precision} on {device or 'the default device'}: {cause}") from error
 
 
-def _framework(device: str | None) -> str:
-    installed = [name for name in _BENCHES if importlib.util.find_spec(name)]
+def _locate(device: str | None) -> LocalDevice:
+    installed = installed_frameworks()
     if not installed:
         raise StepmeterError("measuring needs torch or JAX, and neither is installed")
-    if len(installed) == 1:
-        return installed[0]
-    if device is None:  # a TPU host often has a CPU build of torch beside JAX
-        on_cpu = _default_torch_device(importlib.import_module("torch")) == "cpu"
-        return "jax" if on_cpu and importlib.import_module("jax").default_backend() != "cpu" else "torch"
-    return "jax" if device.startswith(("tpu", "gpu")) else "torch"
+    if device is None:
+        return default_device() or LocalDevice(installed[0], "cpu")
+    return LocalDevice(installed[-1] if device.startswith(("tpu", "gpu")) else installed[0], device)
 
 
 def _seconds(products: Products, count: int) -> float:
@@ -88,17 +85,12 @@ def _best_rate(prepare: Callable[[int], Products], seconds: float) -> tuple[floa
     return best
 
 
-def _default_torch_device(torch: Any) -> str:
-    available = (kind for kind in ("cuda", "xpu", "hpu", "npu", "mps") if hasattr(torch, kind))
-    return next((kind for kind in available if getattr(torch, kind).is_available()), "cpu")
-
-
 @contextlib.contextmanager
-def _torch_bench(name: str | None, precision: str) -> Iterator[tuple[str, Callable[[int], Products]]]:
+def _torch_bench(name: str, precision: str) -> Iterator[tuple[str, Callable[[int], Products]]]:
     torch = importlib.import_module("torch")
-    if name and name.startswith("xla"):
+    if name.startswith("xla"):
         raise ValueError("torch_xla skips products whose result is unused; install JAX and ask for the device 'tpu'")
-    device = torch.empty(0, device=name or _default_torch_device(torch)).device
+    device = torch.empty(0, device=name).device
     if device.type == "meta" or (precision == "tf32" and device.type != "cuda"):
         raise ValueError("the device does not compute in that format")
     generator = torch.Generator().manual_seed(0)  # real values, because zeros draw less power and run faster
@@ -132,10 +124,10 @@ def _tf32(torch: Any, allowed: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _jax_bench(name: str | None, precision: str) -> Iterator[tuple[str, Callable[[int], Products]]]:
+def _jax_bench(name: str, precision: str) -> Iterator[tuple[str, Callable[[int], Products]]]:
     jax = importlib.import_module("jax")
-    platform, _, index = (name or "").partition(":")
-    device = jax.local_devices(backend=platform or None)[int(index or 0)]
+    platform, _, index = name.partition(":")
+    device = jax.local_devices(backend=platform)[int(index or 0)]
     if precision == "tf32" and device.platform != "gpu":
         raise ValueError("the device does not compute in that format")
     exactness = "highest" if precision == "fp32" else "default"

@@ -16,7 +16,8 @@ def with_head(trunk: Architecture, c: Fields, class_prefix: str, class_name: str
         # FSDP2 renames the class, and checkpoints keep that name.
         match = re.fullmatch(f"(?:fsdp)?{class_prefix.lower()}(?:text)?(.*)", class_name.lower())
         task = match[1] if match else ""
-    labels = c.optional("num_labels") or len(c.get("id2label") or ()) or 2
+    names = c.get("id2label")
+    labels = c.optional("num_labels") or (len(names) if isinstance(names, dict) else 0) or 2
     heads = _bert_heads if trunk.family == "bert" else _decoder_heads
     head = heads(trunk.hidden, c.size("vocab_size"), labels).get("language" if task in _LANGUAGE_MODELS else task)
     if head is None:

@@ -82,6 +82,10 @@ class Architecture(NamedTuple):
         in_head = sum(m.parameters - (m.size if self.tied and m.role == "output" else 0) for m in self.head)
         return self.embeddings + self.vectors + in_layers + in_head
 
+    @property
+    def non_embedding_parameters(self) -> int:
+        return self.parameters - self.embeddings
+
 
 def grouped_attention(
     hidden: int, heads: int, groups: int, width: int, *, bias: bool = False, output_bias: bool = False, vectors: int = 0
