@@ -17,6 +17,8 @@ def render() -> dict[str, str]:
         board = builder.build()
         for number, panel in enumerate(board.panels or [], start=1):
             panel.id_val = number
+        for control in (*(board.links or []), *(board.annotations.list_val or [])):
+            control.placement = None  # type: ignore[attr-defined]  # the SDK's default folds it away in a menu
         files[f"{board.uid}.json"] = json.dumps(board, cls=JSONEncoder, indent=2, sort_keys=True) + "\n"
     return files
 

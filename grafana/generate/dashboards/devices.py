@@ -4,32 +4,18 @@ from grafana_foundation_sdk.builders import dashboard as builders
 from grafana_foundation_sdk.builders import table, timeseries
 
 from grafana.generate.dashboards.page import SCOPE_HEADINGS, STATE_CELL, WHOSE, page
-from grafana.generate.dashboards.panels import Column, Line, graded, graph, listing
-from grafana.generate.dashboards.promql import CODE, ONE_RUN, RANK, RUN, few
+from grafana.generate.dashboards.panels import BRIDGED_GAP_MS, Column, Line, graded, graph, listing
+from grafana.generate.dashboards.promql import CODE, ONE_RUN, RANK, few
 
 metric, rate = ONE_RUN.metric, ONE_RUN.rate
 
-DATA_SECONDS = rate("data_wait_seconds_total")
-FORWARD_SECONDS = rate("part_seconds_total", 'part="forward"')
-DATA = ONE_RUN.share_of_step(DATA_SECONDS, RANK)
-FORWARD = ONE_RUN.share_of_step(FORWARD_SECONDS, RANK)
+# Synchronous ranks all take the same time for a step, so step time names nobody. This is what the alert reads.
+BEHIND = f"max by ({RANK}) ({ONE_RUN.series('rank:stepmeter_straggler:ratio')})"
+DATA = ONE_RUN.share_of_step(rate("data_wait_seconds_total"), RANK)
+FORWARD = ONE_RUN.share_of_step(rate("part_seconds_total", 'part="forward"'), RANK)
 WAIT = ONE_RUN.share_of_step(rate("part_seconds_total", 'part="wait"'), RANK)
 CPU_CORES = f"sum by ({RANK}) ({rate('rank_cpu_seconds_total')})"
 MEMORY_BYTES = ONE_RUN.total("rank_resident_memory_bytes", RANK)
-
-
-def _lag() -> str:
-    """How much of a step a rank is behind the median rank.
-
-    Synchronous ranks all take the same time for a step, so step time names nobody. The slow one spends longer than
-    the others on data and the forward pass, or waits less for them after its last gradient.
-    """
-
-    def over_median(share: str) -> str:
-        return f"({share})\n- on ({RUN}) group_left () quantile by ({RUN}) (0.5, {share})"
-
-    works_longer = over_median(ONE_RUN.share_of_step(f"{DATA_SECONDS} or {FORWARD_SECONDS}", RANK))
-    return f'max by ({RANK}) (label_replace({works_longer}, "sign", "work", "", "")\nor -({over_median(WAIT)}))'
 
 
 def _tensor_activity() -> str:
@@ -43,20 +29,21 @@ def _tensor_activity() -> str:
 
 def _ranks() -> table.Panel:
     state = ONE_RUN.state(RANK)
+    rows = f"group by ({RANK}) ({metric('start_timestamp_seconds')})"
     bar = graded("gauge", "green", (0.05, "orange"), (0.1, "red"))
-    lag_bar = {**bar, "custom.width": 220, "min": 0, "max": 0.25, "decimals": 1}
+    lag_bar = {**bar, "custom.width": 220, "min": 0, "max": 0.25}
     return listing(
         "Ranks",
-        "Every rank over the last 8 minutes or more: crashed and stalled ones first, then the furthest behind. Behind, "
+        "Every rank over the last few minutes: crashed and stalled ones first, then the furthest behind. Behind, "
         "Data, Forward and Waiting are shares of a step. Step time and tokens/s are alike on all synchronous ranks.",
         labels={"rank": "Rank", "host": "Host", **SCOPE_HEADINGS},
         without=["run"],
-        rows=f"group by ({RANK}) ({metric('start_timestamp_seconds')})\nand {state}",
+        rows=rows,
         urgency=f"{state} >= bool {CODE['stalled']}",
         then_by="Behind",
         columns=[
-            Column("State", state, "none", STATE_CELL),
-            Column("Behind", _lag(), "percentunit", lag_bar),
+            Column("State", f"{state}\nor {CODE['gone']} * {rows}", "none", STATE_CELL),
+            Column("Behind", BEHIND, "percentunit", lag_bar),
             Column("Data", DATA, "percentunit"),
             Column("Forward", FORWARD, "percentunit"),
             Column("Waiting", WAIT, "percentunit"),
@@ -78,14 +65,14 @@ def _by_rank(title: str, description: str, unit: str, pick: str, expr: str) -> t
 
 def dashboard() -> builders.Dashboard:
     board = page("Devices", "The ranks of one run side by side, to find the slow one.", since="1h", one_run=True)
-    graphs = [
+    stragglers = [
         _by_rank(
-            "Behind the median rank",
-            "A line above the rest is a straggler. It is the share of a step by which the rank spends longer on data "
-            "and the forward pass than the median rank, or waits less for the others, whichever is more.",
+            "Behind its peers",
+            "A line above the rest is a straggler: the share of a step by which its own work, without waiting for "
+            "other ranks, takes longer than its peers', as in StepmeterStraggler.",
             "percentunit",
             "topk",
-            _lag(),
+            BEHIND,
         ),
         _by_rank("Waiting for data", "The share of a step that waits for a batch.", "percentunit", "topk", DATA),
         _by_rank(
@@ -95,6 +82,8 @@ def dashboard() -> builders.Dashboard:
             "bottomk",
             WAIT,
         ),
+    ]
+    resources = [
         _by_rank(
             "Tensor activity",
             "dcgm-exporter's DCGM_FI_PROF_PIPE_TENSOR_ACTIVE, joined on the GPU's UUID. Empty without dcgm-exporter.",
@@ -105,6 +94,6 @@ def dashboard() -> builders.Dashboard:
         _by_rank("CPU cores", "CPU seconds a second, where the sidecar sees the process.", "short", "topk", CPU_CORES),
         _by_rank("Memory", "Resident host memory, where the sidecar sees the process.", "bytes", "topk", MEMORY_BYTES),
     ]
-    for panel in [*graphs[:3], _ranks(), *graphs[3:]]:
+    for panel in [*(panel.span_nulls(BRIDGED_GAP_MS) for panel in stragglers), _ranks(), *resources]:
         board.with_panel(panel)
     return board

@@ -9,6 +9,8 @@ from grafana.generate.dashboards.promql import CODE, FLEET, RUN, few
 
 STATE = FLEET.state()
 DEVICES = FLEET.total("devices")
+# What spans the time range reads the rules' series, a few for each run, and not those of every rank.
+RECORDED_DEVICES = FLEET.series("run:stepmeter_devices:sum")
 MFU = FLEET.series("run:stepmeter_mfu:ratio")
 AGAINST_BASELINE = f"{MFU} / {FLEET.series('run:stepmeter_mfu_baseline:ratio')}"
 ALERTS = f"count by ({RUN}) ({FLEET.firing()})"
@@ -20,10 +22,11 @@ LOST = (
 
 def _lost_device_hours() -> str:
     # A gap counts once the run is back. Time after its last end does not.
-    gap = f"last_over_time({DEVICES}[15m:1m]) and last_over_time({DEVICES}[15m:1m] offset -15m)"
-    in_training = FLEET.metric("state", 'state="training"')
-    training = f"sum by ({RUN}) ({FLEET.metric('devices')} and ignoring (state) {in_training} == 1)"
-    held = f"({DEVICES} or {gap})"
+    gap = f"last_over_time({RECORDED_DEVICES}[15m]) and last_over_time({RECORDED_DEVICES}[15m] offset -15m)"
+    held = f"sum by ({RUN}) ({RECORDED_DEVICES} or {gap})"
+    training_ranks = FLEET.series("run:stepmeter_ranks:count", 'state="training"')
+    live_ranks = FLEET.series("run:stepmeter_live_ranks:count")
+    training = f"({RECORDED_DEVICES} * ignoring (state) {training_ranks} / {live_ranks})"
     useful = f"({training} * clamp_max({AGAINST_BASELINE}, 1) or {training})"
     return f"sum_over_time((\n{held}\n- {useful}\nor {held})[$__range:1m]) / 60"
 
@@ -87,9 +90,9 @@ def dashboard() -> builders.Dashboard:
         .with_panel(
             graph(
                 "Devices, largest $top runs",
-                "The devices of each run's live ranks. A dip is a restart or a lost host.",
+                "The devices of each run's live ranks. A gap is a restart, and a dip a lost host.",
                 "none",
-                Line("A", few("topk", DEVICES), legend),
+                Line("A", few("topk", f"sum by ({RUN}) ({RECORDED_DEVICES})"), legend),
             ).min(0)
         )
     )

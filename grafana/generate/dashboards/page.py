@@ -29,7 +29,13 @@ def uid(name: str) -> str:
     return f"stepmeter-{name.lower()}"
 
 
-def picker(label: str, query: str) -> dashboard.QueryVariable:
+def _picker(label: str) -> dashboard.QueryVariable:
+    """Offers the values that the pickers before it leave.
+
+    Those take Grafana's default escaping, since it may rewrite a raw string in such a query as a quoted one.
+    """
+    matchers = ", ".join(f'{earlier}=~"${earlier}"' for earlier in IDENTITY[: IDENTITY.index(label)])
+    query = f"label_values(stepmeter_info{{{matchers}}}, {label})"
     return (
         dashboard.QueryVariable(label)
         .label(label.capitalize())
@@ -41,29 +47,12 @@ def picker(label: str, query: str) -> dashboard.QueryVariable:
     )
 
 
-def with_all(variable: dashboard.QueryVariable) -> dashboard.QueryVariable:
-    """`All` also matches the series that lack the label."""
-    return variable.include_all(True).all_value(".*").current(ALL)
-
-
-def switch(name: str, label: str, description: str, choices: dict[str, str]) -> dashboard.CustomVariable:
-    """A fixed choice (text: value), set to the first."""
-    choices_shown = [
-        model.VariableOption(selected=index == 0, text=text, value=value)
-        for index, (text, value) in enumerate(choices.items())
-    ]
+def switch(name: str, label: str, description: str, choices: dict[str, str], chosen: str) -> dashboard.CustomVariable:
+    """A fixed choice, each as text: value."""
+    options = {text: model.VariableOption(text == chosen, text, value) for text, value in choices.items()}
     listed = ",".join(text if text == value else f"{text} : {value}" for text, value in choices.items())
     variable = dashboard.CustomVariable(name).label(label).description(description).allow_custom_value(False)
-    return variable.values(listed).options(choices_shown).current(choices_shown[0])
-
-
-def _label_values(label: str) -> str:
-    """The values that are left by the pickers before this one.
-
-    These take Grafana's default escaping, since it may rewrite a raw string here as a quoted one.
-    """
-    matchers = ", ".join(f'{earlier}=~"${earlier}"' for earlier in IDENTITY[: IDENTITY.index(label)])
-    return f"label_values(stepmeter_info{{{matchers}}}, {label})"
+    return variable.values(listed).options(list(options.values())).current(options[chosen])
 
 
 def page(name: str, description: str, *, since: str, one_run: bool) -> dashboard.Dashboard:
@@ -78,15 +67,15 @@ def page(name: str, description: str, *, since: str, one_run: bool) -> dashboard
         .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
     )
     for label in SCOPE:
-        board.with_variable(with_all(picker(label, _label_values(label))))
+        board.with_variable(_picker(label).include_all(True).all_value(".*").current(ALL))  # .* matches absent too
     for other in PAGES:
         if other != name:
             link = dashboard.DashboardLink(other).type(model.DashboardLinkType.LINK).url(f"/d/{uid(other)}")
             board.link(link.icon("dashboard").include_vars(True).keep_time(True))
     if one_run:
-        board.with_variable(picker("run", _label_values("run"))).annotations(_annotations())
-    top = switch("top", "Lines", "The most lines that a graph draws.", {count: count for count in ("10", "3", "30")})
-    return board.with_variable(top)
+        board.with_variable(_picker("run")).annotations([*_annotations()])
+    counts = {count: count for count in ("3", "10", "30")}
+    return board.with_variable(switch("top", "Lines", "The most lines that a graph draws.", counts, "10"))
 
 
 def _annotations() -> list[dashboard.AnnotationQuery]:

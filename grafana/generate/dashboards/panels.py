@@ -13,7 +13,7 @@ Settings = Mapping[str, object]
 """Field options by Grafana's names for them, such as `unit` or `custom.lineStyle`."""
 
 DASHED: Settings = {"custom.lineStyle": {"fill": "dash", "dash": [10, 10]}}
-# A window in which no step ends has no point. Lines bridge that much, and break where a run was away for longer.
+# A ratio of steps has no point where no step ends in the window, so its line bridges gaps. Other lines show them.
 BRIDGED_GAP_MS = 300_000
 # A table's rates then cover at least 8 minutes, and so hold a few of even the longest steps.
 TABLE_MIN_STEP = "2m"
@@ -26,14 +26,14 @@ class Line(NamedTuple):
     name: str
     expr: str
     legend: str
-    settings: Settings = {}
+    settings: Settings | None = None
 
 
 class Column(NamedTuple):
     name: str
     expr: str
     unit: str
-    settings: Settings = {}
+    settings: Settings | None = None
 
 
 def colored(color: str) -> Settings:
@@ -75,7 +75,6 @@ def graph(title: str, description: str, unit: str, *lines: Line) -> timeseries.P
         .span(12)
         .height(8)
         .max_data_points(500)
-        .span_nulls(BRIDGED_GAP_MS)
         .show_points(options.VisibilityMode.NEVER)
         .legend(legend.placement(options.LegendPlacement.BOTTOM))
         .tooltip(tooltip)
@@ -98,7 +97,7 @@ def shares(title: str, description: str, line: Line, colors: Mapping[str, str]) 
 
 def figure(title: str, description: str, unit: str, expr: str, legend: str = "") -> stat.Panel:
     """The value at the end of the time range."""
-    return (
+    panel = (
         stat.Panel()
         .title(title)
         .description(description)
@@ -113,6 +112,7 @@ def figure(title: str, description: str, unit: str, expr: str, legend: str = "")
         .reduce_options(common.ReduceDataOptions().calcs(["lastNotNull"]))
         .with_target(_query("A", expr).instant().legend_format(legend or title))
     )
+    return panel.decimals(1) if unit == "percentunit" else panel
 
 
 def listing(
@@ -151,7 +151,10 @@ def listing(
         every_row = f"({expr})\nand ({rows})\nor ({rows}) * NaN"
         panel.with_target(_query(name, every_row).instant().format(PromQueryFormat.TABLE).interval(TABLE_MIN_STEP))
     for column in columns:
-        panel.override_by_name(column.name, _properties({"unit": column.unit, "noValue": "–", **column.settings}))
+        settings = {"unit": column.unit, "noValue": "–", **(column.settings or {})}
+        if column.unit == "percentunit":
+            settings["decimals"] = 1
+        panel.override_by_name(column.name, _properties(settings))
     for label, targets in (links or {}).items():
         panel.override_by_name(labels[label], _properties({"links": targets}))
 

@@ -4,7 +4,17 @@ from grafana_foundation_sdk.builders import dashboard as builders
 from grafana_foundation_sdk.builders import stat, table, timeseries
 
 from grafana.generate.dashboards.page import SCOPE_HEADINGS, STATE_MAPPINGS, WHOSE, page, switch
-from grafana.generate.dashboards.panels import DASHED, Column, Line, colored, figure, graph, listing, shares
+from grafana.generate.dashboards.panels import (
+    BRIDGED_GAP_MS,
+    DASHED,
+    Column,
+    Line,
+    colored,
+    figure,
+    graph,
+    listing,
+    shares,
+)
 from grafana.generate.dashboards.promql import ONE_RUN, RANK, RUN, few, ratio
 
 metric, rate, total = ONE_RUN.metric, ONE_RUN.rate, ONE_RUN.total
@@ -43,7 +53,7 @@ def _figures() -> list[stat.Panel]:
             ("Devices", "The devices of all live ranks.", "none", total("devices")),
             ("MFU now", "Over the last minute of whole steps.", "percentunit", ONE_RUN.mfu_now()),
             ("Tokens/s", "Of the whole job, padding included.", "short", total("tokens_per_second")),
-            ("Tokens/s per device", "Tokens/s over devices.", "short", ONE_RUN.tokens_per_device()),
+            ("Tokens/s/device", "Tokens/s over devices.", "short", ONE_RUN.tokens_per_device()),
             ("Since the last step", "How long ago any rank completed a step.", "s", last_step),
             ("Goodput", "The share of the last hour spent in steady steps.", "percentunit", goodput),
             ("Chinchilla multiple", "Tokens so far over 20 for each non-embedding parameter.", "suffix:×", chinchilla),
@@ -65,7 +75,8 @@ def _mfu() -> timeseries.Panel:
         Line("MFU", mfu, "MFU " + WHOSE),
         Line("Baseline", baseline, "baseline " + WHOSE, {**DASHED, **colored("text")}),
     )
-    return panel.span(24).axis_soft_min(0).no_value("No MFU: see how it is computed, below, or run stepmeter doctor")
+    panel.span(24).span_nulls(BRIDGED_GAP_MS).axis_soft_min(0)
+    return panel.no_value("No MFU: see how it is computed, below, or run stepmeter doctor")
 
 
 def _switched(title: str, what: str, unit: str, name: str) -> timeseries.Panel:
@@ -93,7 +104,9 @@ def _time() -> list[timeseries.Panel]:
             "Steady seconds over steady steps. A step that never ends does not show here, but as a stall.",
             "s",
             Line("A", ONE_RUN.step_seconds(), "step " + WHOSE),
-        ).axis_soft_min(0),
+        )
+        .span_nulls(BRIDGED_GAP_MS)
+        .axis_soft_min(0),
         shares(
             "Where the time goes",
             "The ranks' wall time by phase. Time between two pods is a gap, since no rank counts it.",
@@ -105,7 +118,7 @@ def _time() -> list[timeseries.Panel]:
             "Steady time by part, over all ranks; wait is waiting for other ranks. What is left to 100% was not timed.",
             Line("A", by_part, "{{part}} " + WHOSE),
             PART_COLORS,
-        ),
+        ).span_nulls(BRIDGED_GAP_MS),
     ]
 
 
@@ -118,7 +131,9 @@ def _progress() -> list[timeseries.Panel]:
             "The share of tokens that were padding. They cost time and count in tokens/s, but teach nothing.",
             "percentunit",
             Line("A", padding, "padding " + WHOSE),
-        ).min(0),
+        )
+        .span_nulls(BRIDGED_GAP_MS)
+        .min(0),
         graph(
             "Tokens trained",
             "The job's tokens, with those before the checkpoint that it resumed from. A fall is work done twice.",
@@ -162,7 +177,7 @@ def _how() -> table.Panel:
 
 def dashboard() -> builders.Dashboard:
     board = page("Run", "One run's speed, where its time goes, and how its MFU was made.", since="6h", one_run=True)
-    board.with_variable(switch("per", "Per", "What tokens/s and TFLOP/s are summed over.", PER))
+    board.with_variable(switch("per", "Per", "What tokens/s and TFLOP/s are summed over.", PER, "job"))
     panels: list[stat.Panel | timeseries.Panel | table.Panel] = [
         *_figures(),
         _mfu(),
