@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import os
 import re
 import subprocess
 import tempfile
@@ -15,6 +16,7 @@ import yaml
 
 RULES = Path(__file__).resolve().parents[1] / "grafana" / "rules" / "stepmeter.yaml"
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+FRUGAL_GO = {"GOGC": "400", "GOMAXPROCS": "1"}
 
 # promtool only compares. So these rules note each minute at which an alert starts or stops firing, and a comparison
 # with nothing prints them.
@@ -76,7 +78,8 @@ def run_test(promtool: str, rules: Mapping[str, Any], test: Mapping[str, Any]) -
         suite = {"rule_files": ["rules.json"], "evaluation_interval": "1m", "group_eval_order": order, "tests": [test]}
         Path(directory, "rules.json").write_text(json.dumps(rules))
         Path(directory, "test.json").write_text(json.dumps(suite))
-        result = subprocess.run([promtool, "test", "rules", "test.json"], cwd=directory, capture_output=True, text=True)
+        command = [promtool, "test", "rules", "test.json"]
+        result = subprocess.run(command, cwd=directory, env=os.environ | FRUGAL_GO, capture_output=True, text=True)
     return result.stdout + result.stderr if result.returncode else ""
 
 

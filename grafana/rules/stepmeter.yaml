@@ -166,6 +166,7 @@ groups:
             and ignoring (state) rank:stepmeter_state:info{state!~"finished|crashed"}
           )
           / (20 * max by (cluster, namespace, user, run) (last_over_time(stepmeter_model_parameters{kind="non_embedding"}[3m])) > 0)
+          and run:stepmeter_live_ranks:count >= run:stepmeter_world_size:max
 
       # ---- Stragglers. Every rank has the same step time, so compare the parts that are a rank's own work. ----
 
@@ -289,9 +290,15 @@ groups:
           unless on (cluster, namespace, user, run) run:stepmeter_finished_start:timestamp
       - record: run:stepmeter_speed:baseline
         expr: last_over_time(run:stepmeter_usual_speed:max7d[15m]) and run:stepmeter_watched:timestamp
-      - record: run:stepmeter_speed:median8m
+      # For the summary alone: the lower of two medians shows a sudden drop and a small one.
+      - record: run:stepmeter_speed:recent
         expr: |
-          (quantile_over_time(0.5, run:stepmeter_configured_speed:rate1m[8m]) or run:stepmeter_speed:median8m)
+          (
+            quantile_over_time(0.5, run:stepmeter_configured_speed:rate1m[5m])
+            < quantile_over_time(0.5, run:stepmeter_configured_speed:rate1m[30m])
+            or quantile_over_time(0.5, run:stepmeter_configured_speed:rate1m[30m])
+            or run:stepmeter_speed:recent
+          )
           and run:stepmeter_watched:timestamp
       # The setting covers a spread of up to about 2.5% from minute to minute.
       - record: run:stepmeter_regression_tolerance:ratio
@@ -315,7 +322,7 @@ groups:
           clamp(
             run:stepmeter_regression:score
             + (run:stepmeter_drop:tolerances - (0.6 * run:stepmeter_regressed:info or 0 * run:stepmeter_speed:baseline + 1))
-              * (time() - timestamp(run:stepmeter_regression:score))
+              * clamp_max(time() - timestamp(run:stepmeter_regression:score), 60)
               / (2 * scalar(setting:stepmeter_regression_evidence:seconds))
               * on (cluster, namespace, user, run) group_left () clamp_max(run:stepmeter_steady_steps:increase1m / 1.2, 1),
             0, 1
@@ -350,6 +357,10 @@ groups:
         expr: |
           (count_over_time(run:stepmeter_slow_spells:info[3h:1m]) or 0 * run:stepmeter_steady_seconds:increase1m)
           and count_over_time(run:stepmeter_steady_seconds:increase1m[3h:5m]) >= 34
+      - record: run:stepmeter_slow_steps_alert:bool
+        expr: |
+          count by (cluster, namespace, user, run) (ALERTS{alertname="StepmeterSlowSteps", alertstate="firing"})
+          or 0 * run:stepmeter_steady_steps:increase1m
 
       # ---- Alerts. Those of one incident stand back for each other, so it makes one page. ----
 
@@ -428,7 +439,7 @@ groups:
       - alert: StepmeterMFURegression
         expr: |
           max by (cluster, namespace, user, run) (
-            1 - run:stepmeter_speed:median8m / run:stepmeter_speed:baseline and run:stepmeter_regressed:info{signal="mfu"}
+            1 - run:stepmeter_speed:recent / run:stepmeter_speed:baseline and run:stepmeter_regressed:info{signal="mfu"}
           )
         for: 0m
         labels:
@@ -438,7 +449,7 @@ groups:
             {{ $run := printf "cluster=%q,namespace=%q,user=%q,run=%q"
             $labels.cluster $labels.namespace $labels.user $labels.run -}}
             Run {{ $labels.run | printf "%q" }} has an MFU of
-            {{ range printf "run:stepmeter_speed:median8m{%s}" $run | query }}{{ .Value | humanizePercentage }}{{ end }},
+            {{ range printf "run:stepmeter_speed:recent{%s}" $run | query }}{{ .Value | humanizePercentage }}{{ end }},
             against its baseline of
             {{ range printf "run:stepmeter_speed:baseline{%s}" $run | query }}{{ .Value | humanizePercentage }}{{ end }}:
             a drop of {{ $value | humanizePercentage }}.
@@ -448,7 +459,7 @@ groups:
       - alert: StepmeterThroughputRegression
         expr: |
           max by (cluster, namespace, user, run) (
-            1 - run:stepmeter_speed:median8m / run:stepmeter_speed:baseline
+            1 - run:stepmeter_speed:recent / run:stepmeter_speed:baseline
             and run:stepmeter_regressed:info{signal="tokens"}
           )
         for: 0m
@@ -459,7 +470,7 @@ groups:
             {{ $run := printf "cluster=%q,namespace=%q,user=%q,run=%q"
             $labels.cluster $labels.namespace $labels.user $labels.run -}}
             Run {{ $labels.run | printf "%q" }} trains on
-            {{ range printf "run:stepmeter_speed:median8m{%s}" $run | query }}{{ .Value | humanize }}{{ end }}
+            {{ range printf "run:stepmeter_speed:recent{%s}" $run | query }}{{ .Value | humanize }}{{ end }}
             tokens/s a rank, against its baseline of
             {{ range printf "run:stepmeter_speed:baseline{%s}" $run | query }}{{ .Value | humanize }}{{ end }}:
             a drop of {{ $value | humanizePercentage }}.
@@ -491,7 +502,7 @@ groups:
           runbook_url: docs/alerts.md#stepmetermfuaboveone
           dashboard_path: *dashboard
 
-      # Five spells in an hour, or three more than the run usually has in three hours.
+      # Five spells in an hour, or three more than the run usually has in three hours. Fewer keep it firing.
       - alert: StepmeterSlowSteps
         expr: |
           (
@@ -499,13 +510,14 @@ groups:
               sum_over_time(run:stepmeter_slow_seconds:increase1m[1h])
               / sum_over_time(run:stepmeter_steady_seconds:increase1m[1h])
               > scalar(setting:stepmeter_slow_steps:ratio)
-              and count_over_time(run:stepmeter_slow_spells:info[1h:1m]) >= 5
+              and count_over_time(run:stepmeter_slow_spells:info[1h:1m]) >= 5 - 2 * run:stepmeter_slow_steps_alert:bool
             )
             or (
               sum_over_time(run:stepmeter_slow_seconds:increase1m[3h])
               / sum_over_time(run:stepmeter_steady_seconds:increase1m[3h])
               > scalar(setting:stepmeter_slow_steps:ratio)
-              and run:stepmeter_slow_spells:count3h >= run:stepmeter_slow_spells:median1d + 3
+              and run:stepmeter_slow_spells:count3h
+                >= run:stepmeter_slow_spells:median1d + 3 - run:stepmeter_slow_steps_alert:bool
             )
           )
           and on (cluster, namespace, user, run) (run:stepmeter_watched:timestamp unless run:stepmeter_regressed:info)
@@ -581,4 +593,6 @@ groups:
           )
           and run:stepmeter_watched:timestamp
       - record: run:stepmeter_slow_spells:median1d
-        expr: quantile_over_time(0.5, run:stepmeter_slow_spells:count3h[1d]) and run:stepmeter_slow_spells:count3h
+        expr: |
+          (run:stepmeter_slow_spells:median1d and run:stepmeter_slow_steps_alert:bool == 1)
+          or (quantile_over_time(0.5, run:stepmeter_slow_spells:count3h[1d]) and run:stepmeter_slow_spells:count3h)
