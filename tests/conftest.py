@@ -2,6 +2,9 @@ import os
 
 import pytest
 
+import stepmeter
+from tests.support.clock import Clock
+
 # A test must not take the identity or the settings of whoever runs it.
 AMBIENT = ("STEPMETER_", "SLURM_", "OMPI_", "TORCHELASTIC_", "OTEL_", "DEVICE_TFLOPS", "RANK", "WORLD_SIZE", "MASTER_")
 for name in [name for name in os.environ if name.startswith(AMBIENT)]:
@@ -17,3 +20,22 @@ def folder(tmp_path, monkeypatch):
     path.mkdir(mode=0o700)
     monkeypatch.setenv("STEPMETER_DIR", str(path))
     return path
+
+
+@pytest.fixture
+def make_meter():
+    """Makes Meters with no warm-up, and closes them when the test ends."""
+    meters = []
+
+    def make(**arguments):
+        meters.append(stepmeter.Meter(**{"run": "job", "warmup_steps": 0, **arguments}))
+        return meters[-1]
+
+    yield make
+    for meter in meters:
+        meter.close()
+
+
+@pytest.fixture
+def clock(monkeypatch, folder):
+    return Clock(monkeypatch, folder)

@@ -1,7 +1,9 @@
 """Passes a loader's batches through, and times the wait for each."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
+
+from stepmeter.hook.parts import Switch
 
 Item = TypeVar("Item")
 
@@ -9,13 +11,13 @@ Item = TypeVar("Item")
 class TimedBatches(Generic[Item]):
     """Has the loader's length, and can be iterated as often as the loader can."""
 
-    def __init__(self, loader: Iterable[Item], switch: Callable[[str | None], str | None]) -> None:
+    def __init__(self, loader: Iterable[Item], switch: Switch) -> None:
         self._loader = loader
         self._switch = switch
         self._begun: Iterator[Item] | None = None  # by `next`
 
     def __iter__(self) -> Iterator[Item]:
-        return self._begun or self._timed()
+        return self._begun or _timed(self._loader, self._switch)
 
     def __next__(self) -> Item:
         self._begun = iter(self)
@@ -27,16 +29,17 @@ class TimedBatches(Generic[Item]):
     def __bool__(self) -> bool:
         return bool(self._loader)
 
-    def _timed(self) -> Iterator[Item]:
-        batches: Iterator[Item] | None = None
-        while True:
-            part = self._switch("data")
-            try:
-                if batches is None:
-                    batches = iter(self._loader)  # this starts a DataLoader's workers
-                held = [next(batches)]
-            except StopIteration:
-                return
-            finally:
-                self._switch(part)
-            yield held.pop()  # keep no reference, so that the caller can free the batch
+
+def _timed(loader: Iterable[Item], switch: Switch) -> Iterator[Item]:
+    batches: Iterator[Item] | None = None
+    while True:
+        part = switch("data")
+        try:
+            if batches is None:
+                batches = iter(loader)  # this starts a DataLoader's workers
+            held = [next(batches)]
+        except StopIteration:
+            return
+        finally:
+            switch(part)
+        yield held.pop()  # keep no reference, so that the caller can free the batch

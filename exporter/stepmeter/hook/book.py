@@ -4,6 +4,7 @@ import copy
 import operator
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stepmeter.hook.counts import Work
@@ -29,6 +30,15 @@ class Mark(NamedTuple):
     pause: str | None = None
     work: Work | None = None  # the step that ends here
     reset: bool = False
+
+
+@dataclass(slots=True)
+class _OpenStep:
+    seconds: float = 0.0  # less its pauses
+    parts: dict[str, float] = field(default_factory=dict)
+    begun: bool = False  # whether any part has
+    host_seconds: float = 0.0  # the device was idle before the first part
+    dispatch_seconds: float = 0.0  # the device was idle before it was handed the step
 
 
 class Lane:
@@ -75,8 +85,8 @@ class Book:
         self._durations: deque[float] = deque(maxlen=_USUAL_OF_STEPS)
         self._history: deque[tuple[float, ...]] = deque()
         self._mark = Mark()
+        self._open = _OpenStep()
         self._begin_warmup()
-        self._begin_step()
 
     def settle(self) -> None:
         """Shut the lane, and enter the steps that took it."""
@@ -111,19 +121,19 @@ class Book:
         if before.pause:
             self.ledger.add_seconds(before.pause, seconds)
         else:
-            self._seconds += seconds
+            self._open.seconds += seconds
             if before.part:
-                self._parts[before.part] = self._parts.get(before.part, 0.0) + seconds
+                self._open.parts[before.part] = self._open.parts.get(before.part, 0.0) + seconds
         if mark.part:
-            if self._between_steps and idle and mark.part in ("data", "forward"):
-                self._host_seconds = self._seconds
-            self._between_steps, self._detailed = False, True
+            if not self._open.begun and idle and mark.part in ("data", "forward"):
+                self._open.host_seconds = self._open.seconds
+            self._open.begun = self._detailed = True
         if self.ledger.pause:
             self.ledger.pause_at = at if last else max(at, self.ledger.pause_at)
         if mark.work:
             self._end_step(mark.work)
         if mark.reset:
-            self._book_wall_time(self._seconds)
+            self._book_wall_time(self._open.seconds)
             self._begin_warmup()
             self._begin_step()
         if mark.work or mark.reset or mark.pause or before.pause:
@@ -133,7 +143,7 @@ class Book:
 
     def note_dispatch(self) -> None:
         """The open step's work has only now reached the device."""
-        self._dispatch_seconds, self._detailed = self._seconds, True
+        self._open.dispatch_seconds, self._detailed = self._open.seconds, True
 
     def show_pause(self, kind: str | None, now: float, queued_steps: int) -> None:
         """Change the state as the host sees it. The seconds are booked as the device sees them, by `enter`."""
@@ -174,13 +184,11 @@ class Book:
 
     def _begin_step(self) -> None:
         self.ledger.open_at = max(self.ledger.open_at, self.at)
-        self._seconds = self._host_seconds = self._dispatch_seconds = 0.0
-        self._parts: dict[str, float] = {}
-        self._between_steps = True
+        self._open = _OpenStep()
 
     def _end_step(self, work: Work) -> None:
         ledger, shared_by = self.ledger, self.lane.shared_by
-        seconds = self._seconds if work.seconds is None else work.seconds
+        seconds = self._open.seconds if work.seconds is None else work.seconds
         done = Steady(work.steps, seconds, work.samples / shared_by, work.tokens / shared_by, work.flops / shared_by)
         ledger.add_work(done.steps, done.samples, done.tokens, done.flops)
         ledger.padding_tokens += work.padding / shared_by
@@ -211,10 +219,10 @@ class Book:
         """Never less than a reader has shown while the step was open, whatever the caller measured."""
         ledger, limit = self.ledger, self.ledger.stall_limit_seconds
         if ledger.warming_up:
-            ledger.warmup_seconds += max(seconds, self._seconds)
-        elif self._seconds > limit:
+            ledger.warmup_seconds += max(seconds, self._open.seconds)
+        elif self._open.seconds > limit:
             ledger.train_seconds += limit
-            ledger.stalled_seconds += self._seconds - limit
+            ledger.stalled_seconds += self._open.seconds - limit
             ledger.state_at = ledger.state_at if ledger.pause else self.at
         else:
             ledger.train_seconds += seconds
@@ -224,10 +232,10 @@ class Book:
         if self._detailed and not self._history:
             self._history.append(_time_totals(ledger))
         ledger.move_steady(Steady._make(map(operator.add, ledger.steady, done)))
-        for part, seconds in self._parts.items():
+        for part, seconds in self._open.parts.items():
             ledger.add_seconds(part, min(seconds, done.seconds))
             ledger.parts_timed |= part != "data"
-        idle_seconds = max(self._dispatch_seconds, self._host_seconds + self._parts.get("data", 0.0))
+        idle_seconds = max(self._open.dispatch_seconds, self._open.host_seconds + self._open.parts.get("data", 0.0))
         ledger.compute_seconds += max(0.0, done.seconds - idle_seconds)
         if self._detailed:
             self._sum_last_minute()

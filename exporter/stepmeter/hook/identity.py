@@ -28,6 +28,8 @@ class Identity(NamedTuple):
     world_size: int
     host: str
     baseline: str
+    run_is_named: bool
+    """By the user or a launcher, and not after the script."""
 
 
 def identify(run: str | None, rank: int | None, world_size: int | None, warn: Callable[[str], None]) -> Identity:
@@ -38,8 +40,10 @@ def identify(run: str | None, rank: int | None, world_size: int | None, warn: Ca
             warn(f"the launcher's rank {found_rank} does not fit world_size={world_size}; pass rank= as well")
         rank = found_rank if rank is None else rank
         world_size = max(world_size or found_size, rank + 1)
+    run = run or os.environ.get("STEPMETER_RUN") or _launcher_run()
     return Identity(
-        run=as_label(run or os.environ.get("STEPMETER_RUN") or _default_run(world_size), "STEPMETER_RUN", warn),
+        run=as_label(run or _script_run(world_size), "STEPMETER_RUN", warn),
+        run_is_named=bool(run),
         rank=rank,
         world_size=world_size,
         host=as_label(os.environ.get("STEPMETER_HOST") or socket.gethostname(), "STEPMETER_HOST", warn),
@@ -86,13 +90,13 @@ def _variable(name: str, warn: Callable[[str], None]) -> int | None:
     return None
 
 
-def _default_run(world_size: int) -> str:
-    environ = os.environ
-    if job := environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID"):
-        return job
-    if environ.get("TORCHELASTIC_RUN_ID", "") not in ("", "none"):
-        return environ["TORCHELASTIC_RUN_ID"]
-    script = _script_name()
+def _launcher_run() -> str | None:
+    elastic = os.environ.get("TORCHELASTIC_RUN_ID")
+    return os.environ.get("SLURM_JOB_ID") or os.environ.get("SLURM_JOBID") or (None if elastic == "none" else elastic)
+
+
+def _script_run(world_size: int) -> str:
+    environ, script = os.environ, _script_name()
     if address := environ.get("MASTER_ADDR"):
         return f"{script}@{address}:{environ.get('MASTER_PORT', '')}".removesuffix(":")
     if world_size > 1:

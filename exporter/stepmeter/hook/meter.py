@@ -49,6 +49,8 @@ class Meter:
         directory: where the rank files live. Otherwise STEPMETER_DIR, or a private folder in shared memory.
     """
 
+    _recorder: Recorder | None
+
     def __init__(
         self,
         *,
@@ -238,7 +240,7 @@ class Meter:
         self._switch_off()
 
     def _switch_off(self) -> None:
-        self._recorder: Recorder | None = None
+        self._recorder = None
         self._lane = Lane()
 
     def _switch(self, part: str | None) -> str | None:

@@ -8,6 +8,7 @@ import signal
 import socket
 import ssl
 import threading
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
@@ -47,26 +48,31 @@ class App:
 
             self._auth = BasicAuth()
 
-    async def run(self, last_scrape_seconds: float) -> None:
-        """Serve until SIGINT, or until SIGTERM and then one more scrape or that many seconds."""
-        loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._stopping.set)
-        loop.add_signal_handler(signal.SIGINT, self._stop_now)
+    @contextlib.asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
         self._presence.renew()
-        tasks = [loop.create_task(Server(self._listener, self._respond, self._tls).serve())]
-        tasks.append(loop.create_task(self._go_round()))
+        server = Server(self._listener, self._respond, self._tls)
+        tasks = [asyncio.create_task(server.serve()), asyncio.create_task(self._go_round())]
         try:
-            await self._stopping.wait()
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._scraped_last.wait(), last_scrape_seconds)
+            yield
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             self._worker.shutdown(cancel_futures=True)
             self._presence.withdraw()
-            loop.remove_signal_handler(signal.SIGTERM)
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one must not cut the last push short
+
+    async def run(self, last_scrape_seconds: float) -> None:
+        """Serve until SIGINT, or until SIGTERM and then one more scrape or that many seconds."""
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._stopping.set)
+        loop.add_signal_handler(signal.SIGINT, self._stop_now)
+        async with self.serving():
+            await self._stopping.wait()
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._scraped_last.wait(), last_scrape_seconds)
+        loop.remove_signal_handler(signal.SIGTERM)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one must not cut the last push short
 
     def _stop_now(self) -> None:
         self._stopping.set()

@@ -60,7 +60,9 @@ def _steady_peak(view: RankView) -> Value:
 
 
 _part_seconds = _seconds_by("part", STEP_PARTS)
-_STATE_SERIES = {now: [((("state", state),), float(state == now)) for state in STATES] for now in STATES}
+_STATE_SERIES: dict[str, Value] = {
+    now: [((("state", state),), float(state == now)) for state in STATES] for now in STATES
+}
 
 
 def _parameters(view: RankView) -> Value:

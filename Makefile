@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test
+
+demo: $(VENV)/.demo
+	$(BIN)/stepmeter demo $(if $(STEPS),--steps $(STEPS)) $(ARGS)
+
+test: $(VENV)/.test
+	scripts/install-programs
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# The demo takes the torch that the tests pin, so that the two share one environment.
+$(VENV)/.demo: pyproject.toml | $(BIN)/python
+	$(PIP) --editable '.[torch]' --constraint requirements-dev.txt
+	touch $@
+
+$(VENV)/.test: pyproject.toml requirements-dev.txt | $(BIN)/python
+	$(PIP) --editable '.[torch,otlp,plot]' --requirement requirements-dev.txt
+	touch $@

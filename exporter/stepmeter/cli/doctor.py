@@ -1,0 +1,149 @@
+"""Show what a training job would find here, and how to mend each problem.
+
+Run it as the job's user, with the job's variables. It exits with 1 if nothing could be exported or a setting is wrong.
+"""
+
+import argparse
+import http.client
+import os
+import shutil
+import socket
+import tempfile
+import urllib.parse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from stepmeter.cli.options import add_folder
+from stepmeter.devices.discover import default_weights
+from stepmeter.devices.probe import HardwareProbe
+from stepmeter.errors import StepmeterError
+from stepmeter.hook.identity import identify
+from stepmeter.hook.settings import disabled
+from stepmeter.records import PRECISIONS
+from stepmeter.sidecar.listener import DEFAULT_ADDRESS
+from stepmeter.sidecar.presence import serving
+from stepmeter.sidecar.ranks import RankFolder
+from stepmeter.store.layout import FILE_BYTES
+from stepmeter.text import printable
+
+EXAMPLE = "srun --ntasks 1 stepmeter doctor"
+_ANOTHER_FOLDER = "set STEPMETER_DIR to a folder that this user can write, best in shared memory"
+_MAX_FILES_SHOWN = 5
+
+
+class Finding(NamedTuple):
+    topic: str
+    verdict: Literal["ok", "note", "FAULT"]
+    text: str
+    remedy: str = ""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_folder(parser)
+    parser.add_argument("--precision", choices=PRECISIONS, default="bf16", help="of the peak (default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> int:
+    faults = 0
+    for check in (_folder(args.dir), _ranks(args.dir), _sidecar(args.dir), _identity(), _device(args.precision)):
+        for finding in check:
+            print(f"{finding.verdict:6}{finding.topic:9}{printable(finding.text)}", flush=True)
+            if finding.remedy:
+                print(f"{'':15}to mend: {printable(finding.remedy)}")
+            faults += finding.verdict == "FAULT"
+    return 1 if faults else 0
+
+
+def _folder(path: Path) -> Iterator[Finding]:
+    if disabled():
+        yield Finding("hook", "FAULT", "STEPMETER_DISABLE is set, so every Meter does nothing", "unset it")
+    try:
+        RankFolder(path).check()
+        existing = next(folder for folder in (path, *path.parents) if folder.exists())
+        with tempfile.TemporaryFile(dir=existing) as trial:
+            trial.write(bytes(FILE_BYTES))
+    except StepmeterError as error:
+        yield Finding("folder", "FAULT", str(error), _ANOTHER_FOLDER)
+    except OSError as error:
+        yield Finding("folder", "FAULT", f"cannot write in {path}: {error.strerror}", _ANOTHER_FOLDER)
+    else:
+        state = "can be written" if existing == path else "will be made by the first rank"
+        yield Finding("folder", "ok", f"{path} {state} ({shutil.disk_usage(existing).free / 2**20:,.0f} MiB free)")
+
+
+def _ranks(path: Path) -> Iterator[Finding]:
+    if not os.path.isdir(path):
+        return
+    census = RankFolder(path).census()
+    live = sum(view.live for view in census.ranks)
+    yield Finding("ranks", "ok", f"{live} live, {len(census.ranks) - live} ended")
+    if errors := sum(view.ledger.errors for view in census.ranks if view.live):
+        yield Finding("ranks", "note", f"hooks left {errors:.0f} bad values out", "see `stepmeter:` in the job's log")
+    for file in census.skipped[:_MAX_FILES_SHOWN]:
+        remedy = "upgrade stepmeter here" if file.reason == "newer_version" else "delete it, unless a rank is using it"
+        yield Finding("ranks", "note", f"{file.name} is skipped: {file.message}", remedy)
+
+
+def _sidecar(path: Path) -> Iterator[Finding]:
+    start = f"stepmeter serve --dir {path}"
+    if url := serving(path):
+        if _answers(url):
+            yield Finding("sidecar", "ok", f"serves this folder at {url}/metrics")
+        else:
+            yield Finding("sidecar", "note", f"is alive, but {url} gives no answer here", "check its log and network")
+    elif _answers(f"http://{DEFAULT_ADDRESS}"):
+        text = f"none is known to serve this folder, though something answers at {DEFAULT_ADDRESS}"
+        yield Finding("sidecar", "note", text, f"check its --dir, or run {start} with another --web.listen-address")
+    else:
+        yield Finding("sidecar", "note", "none serves this folder, so Prometheus has nothing to scrape", start)
+
+
+def _answers(url: str) -> bool:
+    """Any answer will do: a sidecar may want a password or a certificate. Only this host is asked."""
+    try:
+        parts = urllib.parse.urlsplit(url)
+        host, port = parts.hostname or "", parts.port
+        socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        connection = http.client.HTTPConnection(host, port, timeout=3)
+        try:
+            connection.connect()
+            if parts.scheme == "http":
+                connection.request("GET", "/-/ready")
+                connection.getresponse()
+        finally:
+            connection.close()
+    except (OSError, ValueError, http.client.HTTPException):
+        return False
+    return True
+
+
+def _identity() -> Iterator[Finding]:
+    problems: list[str] = []
+    who = identify(None, None, None, problems.append)
+    yield from (Finding("identity", "FAULT", problem, "correct or unset that variable") for problem in problems)
+    place = f"rank {who.rank} of {who.world_size} on {who.host}"
+    if who.run_is_named:
+        yield Finding("identity", "ok", f"run {who.run!r}, {place}")
+    else:
+        text = f"{place}; the run will be named after its script, so each submission is a new run"
+        yield Finding("identity", "note", text, "set STEPMETER_RUN to keep one name, and one baseline")
+
+
+def _device(precision: str) -> Iterator[Finding]:
+    try:
+        weights = default_weights()
+    except Exception as error:  # a broken driver or framework raises anything
+        weights = None
+        yield Finding("device", "note", f"the framework cannot start its device: {error}", "check its installation")
+    hardware = HardwareProbe(weights, precision=precision).read()
+    if hardware.device_model:
+        yield Finding("device", "ok", f"{hardware.device_model} {hardware.device_uuid}".strip())
+    else:
+        yield Finding("device", "note", "none was detected", "run this in the job's own environment, or pass device=")
+    if hardware.peak_flops:
+        yield Finding("peak", "ok", f"{hardware.peak_flops / 1e12:g} TFLOP/s in {precision} ({hardware.peak_source})")
+    elif os.environ.get("DEVICE_TFLOPS", "").strip():
+        yield Finding("peak", "FAULT", hardware.problem, "correct or unset DEVICE_TFLOPS")
+    else:
+        yield Finding("peak", "note", "unknown, so there will be no MFU", hardware.problem)

@@ -1,0 +1,1 @@
+"""A small real training job, for `stepmeter demo`."""
