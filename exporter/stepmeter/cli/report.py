@@ -7,6 +7,7 @@ The exit status is 3 for a regression past --max-regression.
 
 import argparse
 import contextlib
+import gc
 import json
 import os
 import sys
@@ -120,8 +121,12 @@ def _remark(report: Report, whose: str) -> None:
 
 
 def _read(path: str, pricing: Pricing) -> Report:
-    with _progress_bar(path) as advance:
-        return Report.of(Source(path, advance), pricing)
+    gc.disable()  # reading makes no cycles, and looking for some among its tuples would take a tenth of the time
+    try:
+        with _progress_bar(path) as advance:
+            return Report.of(Source(path, advance), pricing)
+    finally:
+        gc.enable()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Finds a log's format by its content, and reads it with that format's parser."""
 
+import copy
 from collections.abc import Callable
 
 from stepmeter.logs.formats.base import Format
@@ -20,10 +21,13 @@ FORMATS: tuple[type[Format], ...] = (DLLogger, Megatron, NeMo, Torchtitan, MaxTe
 class LogParser:
     """Every format reads the start of a log, where its facts stand. The one that first finds steps reads the rest."""
 
-    def __init__(self, given: Facts) -> None:
+    def __init__(self, given: Facts, remembered: Facts | None = None) -> None:
         self.lines = LineCutter()
         self.format: Format | None = None
         self._candidates = [kind(given) for kind in FORMATS]
+        if remembered:
+            for parser in self._candidates:
+                parser.facts = copy.deepcopy(remembered)
 
     def feed(self, block: bytes) -> list[Reading]:
         text = self.lines.feed(block)

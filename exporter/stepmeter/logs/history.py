@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from math import isnan
 from typing import NamedTuple
 
+from stepmeter.logs.formats.base import Format
 from stepmeter.logs.timeline import first_line_steps
 from stepmeter.logs.values import Detail, Span
 
 HELD_SPANS = 20_000
 """A restart replaces at least this many of the lines before it. Of an older step, the first record stands."""
 
+_LONGEST_REPLACED_STEPS = 1000
 _step_of = operator.itemgetter(0)
 
 
@@ -37,15 +39,25 @@ class Stretch(NamedTuple):
 
 
 class History:
-    def __init__(self) -> None:
+    """The last record of a step holds."""
+
+    def __init__(self, log_format: Format) -> None:
+        self._format = log_format
         self._held: dict[int, Span] = {}
-        self._settled_step = -1
+        self._first_lines: list[Span] = []
+        self._highest_step = self._settled_step = -1
 
     def add(self, spans: list[Span]) -> None:
-        """The last record of a step holds."""
-        self._held.update(zip(map(_step_of, spans), spans, strict=True))
+        if self._format.sampled:
+            self._held.update(zip(map(_step_of, spans), spans, strict=True))
+            return
+        for span in spans:
+            self._hold(span)
+            if span[4] <= 2:
+                self._first_lines = [*self._first_lines[: span[4]], span]
+                self._mend_start()
 
-    def settle(self, *, everything: bool, restarted: bool, sampled: bool, recounted: bool) -> Stretch | None:
+    def settle(self, *, everything: bool, restarted: bool) -> Stretch | None:
         """Give up the oldest spans once there are many."""
         if not everything and len(self._held) < 2 * HELD_SPANS:
             return None
@@ -53,27 +65,33 @@ class History:
         spans = list(map(self._held.pop, order if everything else order[:-HELD_SPANS]))
         if restarted:
             spans = [span for span in spans if span[0] > self._settled_step]
+            _trim_overlaps(spans, self._settled_step)
         if not spans:
             return None
-        if not sampled:
-            _mend_starts(spans, recounted)
-        if restarted:
-            _trim_overlaps(spans, self._settled_step)
         self._settled_step = spans[-1][0]
         return Stretch._make(zip(*spans, strict=True))
 
+    def _hold(self, span: Span) -> None:
+        step, steps = span[:2]
+        before = step - steps
+        if before < self._highest_step and steps <= _LONGEST_REPLACED_STEPS:
+            for replaced in range(before + 1, step + 1):
+                old = self._held.pop(replaced, None)
+                if old and (earlier_steps := old[1] - (replaced - before)) > 0:
+                    self._held.setdefault(before, (before, earlier_steps, *old[2:]))
+        self._held[step], self._highest_step = span, max(step, self._highest_step)
 
-def _mend_starts(spans: list[Span], recounted: bool) -> None:
-    for at in [at for at, span in enumerate(spans[:-1]) if span[4] == 0 and spans[at + 1][4] == 1]:
-        first, second = spans[at : at + 2]
-        if isnan(first[5].elapsed_seconds):
-            spans[at] = first = (first[0], first_line_steps(first[0], second[0]), *first[2:])
-        if recounted and first[1] == 1 and at + 2 < len(spans):
-            # Some versions of Megatron count the first step again in the second line. The third line tells.
+    def _mend_start(self) -> None:
+        """Later lines tell what the first two stood for."""
+        lines = self._first_lines
+        if [line[4] for line in lines] == [0, 1] and isnan(lines[0][5].elapsed_seconds):
+            lines[0] = (lines[0][0], first_line_steps(lines[0][0], lines[1][0]), *lines[0][2:])
+            self._hold(lines[0])
+        elif len(lines) == 3 and lines[0][1] == 1 and self._format.may_recount_first_step:
+            first, second, third = lines
             own_seconds = (second[2] * (1 + second[1]) - first[2]) / second[1]
-            third_seconds = spans[at + 2][2]
-            if own_seconds > 0 and abs(own_seconds - third_seconds) < abs(second[2] - third_seconds) / 4:
-                spans[at + 1] = (second[0], second[1], own_seconds, *second[3:])
+            if own_seconds > 0 and abs(own_seconds - third[2]) < abs(second[2] - third[2]) / 4:
+                self._hold((second[0], second[1], own_seconds, *second[3:]))
 
 
 def _trim_overlaps(spans: list[Span], before: int) -> None:

@@ -127,6 +127,8 @@ class Pricing:
     """Settles the flags' model and device at once, so that a mistake shows before a long log is read."""
 
     def __init__(self, given: Given) -> None:
+        if given.first_step is not None and given.last_step is not None and given.first_step > given.last_step:
+            raise StepmeterError(f"--start_step {given.first_step} is after --end_step {given.last_step}")
         self.given = given
         self._price, self._price_source = _given_price(given)
         self._hardware = _given_hardware(given)

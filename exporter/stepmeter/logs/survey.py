@@ -29,8 +29,6 @@ class StepRange(NamedTuple):
     def of(cls, given: Given) -> "StepRange":
         """A missing end is the calculator's, unless that leaves no steps."""
         first, last = given.first_step, given.last_step
-        if first is not None and last is not None and first > last:
-            raise StepmeterError(f"--start_step {first} is after --end_step {last}")
         usual_first, usual_last = calculator.DEFAULT_FIRST_STEP, calculator.DEFAULT_LAST_STEP
         return cls(
             first if first is not None else usual_first if last is None or last >= usual_first else 0,
@@ -70,7 +68,7 @@ class Survey:
         self.points: list[NamedSpan] = []
         """An even sample of the lines, to plot."""
         self._stride = 1
-        self._history = History()
+        self._history: History | None = None
         self._inside, self._steady = Choice("range"), Choice("steady")
         self._straddling = Choice("straddling")
         self._read()
@@ -91,16 +89,11 @@ class Survey:
     def _take(self, readings: list[Reading], everything: bool) -> None:
         if self.parser.format is None:
             return
-        self.format = self.parser.format
+        if self._history is None:
+            self.format, self._history = self.parser.format, History(self.parser.format)
         spans = self.timeline.add(readings)
         self._history.add([span for span in spans if span[2] > 0 or span[5].device_tokens_per_second > 0])
-        stretch = self._history.settle(
-            everything=everything,
-            restarted=self.timeline.restart_count > 0,
-            sampled=self.format.sampled,
-            recounted=self.format.may_recount_first_step,
-        )
-        if stretch:
+        if stretch := self._history.settle(everything=everything, restarted=self.timeline.restart_count > 0):
             self._look_at(stretch)
 
     def _look_at(self, stretch: Stretch) -> None:

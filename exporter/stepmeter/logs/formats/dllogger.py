@@ -6,7 +6,7 @@ from math import nan
 from typing import Any
 
 from stepmeter.logs.formats.base import Format
-from stepmeter.logs.formats.fields import STEP, positive, step_number, writer_of
+from stepmeter.logs.formats.fields import positive, step_number, writer_of
 from stepmeter.logs.formats.megatron_config import MAX_SETTINGS, state_settings
 from stepmeter.logs.values import PLAIN, Detail, Facts, Follows, Reading
 
@@ -14,11 +14,13 @@ _TIME_KEYS = ("train_step_timing in s", "train_step_timing", "took")
 _EVALUATION = ("val", "eval", "test")
 _MAX_EPOCHS = 100_000
 
-# A record as DLLogger spells it. This is a third of the cost of json.loads, which reads every other spelling.
+# A record as DLLogger spells it. This takes a fraction of the time of json.loads, which reads every other spelling.
 _RECORD = re.compile(
-    r'DLLL \{"timestamp": "(\d{1,12}\.\d{1,9})", "datetime": "[^"]*", (?:"elapsedtime": "[^"]*", )?"type": "LOG", '
-    rf'"step": (?:\[({STEP}), )?({STEP})(?:(?:, {STEP})?\])?, "data": \{{(?="({"|".join(_EVALUATION)})?)'
-    rf'(?:[^{{]*"(t(?:{"|".join(key[1:] for key in _TIME_KEYS)}))": ([^,}}]{{1,40}})[,}}])?[^{{]*\}}'
+    r'DLLL \{"timestamp": "([0-9]{1,12}\.[0-9]{1,9})", "datetime": "[^"]*", '
+    r'(?:"elapsedtime": "[^"]*", |)"type": "LOG", '
+    rf'"step": (?:\[([0-9]{{1,15}}), |)([0-9]{{1,15}})(?:, [0-9]+\]|\]|), "data": \{{(?="({"|".join(_EVALUATION)}|))'
+    rf'(?:.*"({"|".join(_TIME_KEYS)})": ([^,}}]{{1,40}})[,}}]|)',
+    re.DOTALL,
 )
 _Fields = tuple[Any, ...]
 """Timestamp, epoch or None, iteration, whether it is an evaluation's, the time's key or None, and the time."""
@@ -44,7 +46,7 @@ class DLLogger(Format):
         readings: list[Reading] = []
         for line in text.split("\n"):
             writer = ""
-            if line.endswith("}}") and (match := _RECORD.fullmatch(line)):
+            if (match := _RECORD.match(line)) and line[-2:] == "}}" and line.rfind("{") < match.end(4):
                 fields: _Fields = match.groups()
             elif "DLLL" in line:
                 prefix, _, record = line.rpartition("DLLL")

@@ -1,0 +1,96 @@
+"""Books a log's spans into a rank's ledger, by the rules that the hook books steps by."""
+
+import collections
+import operator
+import statistics
+from math import isnan
+
+from stepmeter.hook.book import FIRST_STEP_SECONDS, MIN_STALL_SECONDS, STALL_STEPS
+from stepmeter.logs.job import Job, Logged
+from stepmeter.logs.values import NamedSpan
+from stepmeter.store import layout
+from stepmeter.store.ledger import FLOPS, SAMPLES, TOKENS, Ledger, Steady
+
+WARMUP_STEPS = 2
+_RECENT = 9
+
+
+class Account:
+    """Use: `open`, any number of `start` and `book`, `settle`; then publish the ledger, and after it the ticks."""
+
+    def __init__(self, ledger: Ledger, first_steady_step: int, line_seconds: float) -> None:
+        self.ledger = ledger
+        self.ticks: collections.deque[Steady] = collections.deque(maxlen=layout.RING_BYTES // layout.TICK_BYTES // 2)
+        self._first_steady_step = first_steady_step
+        self._warmup_left = 0 if line_seconds else WARMUP_STEPS
+        self._line_seconds = collections.deque([line_seconds] if line_seconds else [], maxlen=_RECENT)
+        self._burst_lines: collections.deque[int] = collections.deque(maxlen=_RECENT)
+        self._shown_seconds = 0.0
+
+    @property
+    def line_seconds(self) -> float:
+        """The usual time from one line to the next; 0 before any."""
+        return statistics.median_high(self._line_seconds) if self._line_seconds else 0.0
+
+    def open(self, now: float) -> None:
+        """Enter the warm-up or stall that readers have been showing. The next lines' own times begin with it."""
+        ledger = self.ledger
+        shown = ledger.is_stalled(now) or (ledger.warming_up and not ledger.ended)
+        self._shown_seconds = ledger.open_seconds(now) if shown else 0.0
+        ledger.accrue(now)
+        if ledger.ended:
+            ledger.ended = ledger.failed = 0
+            ledger.started_at = ledger.state_at = now
+        elif ledger.is_stalled(now):
+            ledger.state_at = now
+
+    def start(self, now: float) -> None:
+        """The job has begun again."""
+        ledger = self.ledger
+        ledger.restarts += 1
+        ledger.started_at = ledger.state_at = now
+        ledger.restart_averages()
+        self._warmup_left = WARMUP_STEPS
+        self._line_seconds.clear()
+
+    def book(self, span: NamedSpan, job: Job) -> None:
+        ledger = self.ledger
+        work = job.work(Logged.of(span))
+        has = sum(bit for bit, amount in zip((SAMPLES, TOKENS, FLOPS), work, strict=True) if amount > 0)
+        done = Steady(*(0.0 if isnan(amount) else amount * span.steps for amount in (1.0, span.step_seconds, *work)))
+        ledger.add_work(done.steps, done.samples, done.tokens, done.flops)
+        ledger.global_step = span.step
+        if has & ~ledger.known:  # earlier steps lack this count, so a rate across them would be too low
+            ledger.known |= has
+            ledger.restart_averages()
+        warmup = self._warmup_left > 0 or span.step - span.steps + 1 < self._first_steady_step
+        self._warmup_left -= span.steps
+        ledger.add_seconds("warmup" if warmup else "train", max(0.0, done.seconds - self._shown_seconds))
+        self._shown_seconds = max(0.0, self._shown_seconds - done.seconds)
+        if done.seconds and span.age:
+            self._line_seconds.append(done.seconds)
+        if done.seconds and not warmup and has == ledger.known:
+            ledger.move_steady(Steady._make(map(operator.add, ledger.steady, done)))
+            ledger.compute_seconds += done.seconds
+            if not self.ticks or ledger.steady_seconds >= self.ticks[-1].seconds + layout.PAIR_SECONDS:
+                self.ticks.append(ledger.steady)
+
+    def note_burst(self, lines: int) -> None:
+        """A job that buffers its output is silent for as long as a burst of its lines takes."""
+        self._burst_lines.append(lines)
+
+    def settle(self, at: float) -> None:
+        """The last of the lines was written then. A stall is five usual lines without one, not five steps."""
+        ledger = self.ledger
+        warming_up = int(self._warmup_left > 0 or not self._line_seconds)
+        if warming_up != ledger.warming_up:
+            ledger.warming_up, ledger.state_at = warming_up, max(at, ledger.started_at)
+        ledger.open_at = ledger.last_step_at = at
+        lines = max(STALL_STEPS, 2 * max(self._burst_lines, default=0))
+        ledger.stall_limit_seconds = max(MIN_STALL_SECONDS, lines * self.line_seconds or FIRST_STEP_SECONDS)
+
+    def end(self, now: float, *, failed: bool = False) -> None:
+        ledger = self.ledger
+        if not ledger.ended:
+            ledger.accrue(now)
+            ledger.ended, ledger.failed, ledger.state_at = 1, int(failed), now

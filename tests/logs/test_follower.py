@@ -1,0 +1,292 @@
+"""A followed log, as a scrape sees it. The clock is the test's own, and so is each poll."""
+
+import os
+import time
+
+import pytest
+
+from stepmeter.logs.follower import Follower
+from stepmeter.logs.job import Given, Pricing
+from stepmeter.sidecar.exposition import Exposition
+from stepmeter.sidecar.ranks import RankFolder
+from tests.support import logs
+from tests.support.logs import START, TOKENS_PER_STEP, lines_of, log_of
+from tests.support.processes import Scrape
+
+JOB = Given(batch_size=32, seq_len=128, devices=4, flops_per_sample=1e12, peak_tflops=10)
+
+
+class Rig:
+    def __init__(self, folder, path):
+        self.folder, self.path = folder, path
+        self.skew_seconds = 0.0
+        self.follower = None
+
+    def start(self, given=JOB):
+        self.stop()
+        clock = lambda: time.monotonic() + self.skew_seconds  # noqa: E731
+        self.follower = Follower(self.path, "job", Pricing(given), self.folder, clock)
+        return self.poll()
+
+    def stop(self):
+        if self.follower:
+            self.follower.close()
+        self.follower = None
+
+    def write(self, text, mode="a"):
+        with self.path.open(mode) as log:
+            log.write("".join(text))
+
+    def append(self, text):
+        self.write(text)
+        return self.poll()
+
+    def poll(self, after_seconds=0):
+        self.skew_seconds += after_seconds
+        for _ in range(2):  # the second finds the log idle
+            self.follower.poll()
+        ranks = RankFolder(self.folder, clock=lambda: time.time() + self.skew_seconds)
+        return Scrape(Exposition(ranks).render()[0].decode())
+
+
+@pytest.fixture
+def rig(folder, tmp_path):
+    rig = Rig(folder, tmp_path / "train.log")
+    yield rig
+    rig.stop()
+
+
+def counted(scrape):
+    return scrape.one("steps_total"), scrape.one("restarts_total")
+
+
+@pytest.mark.parametrize("name", logs.WRITERS)
+def test_a_late_log_written_in_scraps_gives_the_hooks_metrics(rig, name):
+    assert rig.start().values("steps_total") == []
+    text = log_of(logs.WRITERS[name], [16.0, 8.0] + [2.0, 4.0] * 4)
+    for at in range(0, len(text), 97):
+        rig.write(text[at : at + 97])
+        rig.follower.poll()
+    scrape = rig.poll()
+    assert (scrape.one("steps_total", run="job", rank=0), scrape.one("tokens_total")) == (10, 10 * TOKENS_PER_STEP)
+    assert (scrape.one("steady_steps_total"), scrape.one("steady_seconds_total")) == pytest.approx((8, 24), rel=1e-5)
+    assert scrape.one("tokens_per_second") == pytest.approx(TOKENS_PER_STEP / 3, rel=1e-5)
+    assert scrape.one("mfu_ratio") == pytest.approx(32 / 3 / 40, rel=1e-5)
+    assert scrape.one("steady_flops_total") / scrape.one("steady_peak_flops_total") == pytest.approx(32 / 120, rel=1e-5)
+    assert (scrape.one("devices"), scrape.one("global_step"), scrape.states()) == (4, 10, ["training"])
+
+
+def test_rates_are_of_the_last_minute(rig):
+    rig.write(log_of(logs.maxtext, [1.0] * 1000 + [2.0] * 40))
+    assert rig.start().one("tokens_per_second") == TOKENS_PER_STEP / 2
+
+
+def rename(rig, lines):
+    rig.write(lines[5:7])
+    rig.path.rename(rig.path.with_suffix(".1"))
+    rig.write(lines[7:])
+
+
+def copy_and_truncate(rig, lines):
+    rig.write(lines[5:7])  # which the follower never sees
+    rig.write(lines[7:], "w")
+
+
+def trim(rig, lines):
+    rig.write(lines[2:], "w")
+
+
+def replace_by_a_longer_copy(rig, lines):
+    draft = rig.path.with_suffix(".new")
+    draft.write_text("".join(lines))
+    draft.replace(rig.path)
+
+
+def rewrite_slowly(rig, lines):
+    rig.write(lines[:2], "w")
+    if rig.follower:
+        assert counted(rig.poll()) == (5, 0)
+    rig.write(lines[2:])
+
+
+def delete_and_begin_again(rig, lines):
+    rig.path.unlink()
+    if rig.follower:
+        assert counted(rig.poll()) == (5, 0)
+    rig.write(lines[5:])
+
+
+def truncate_under_the_writer(rig, lines):
+    size = rig.path.stat().st_size
+    rig.write("\0" * size + "".join(lines[5:]), "w")
+
+
+def grow(rig, lines):
+    rig.write(lines[5:])
+
+
+@pytest.mark.parametrize("name", ["dllogger", "maxtext", "swift_jsonl"])
+@pytest.mark.parametrize("away", [False, True], ids=["running", "restarted"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        grow,
+        rename,
+        copy_and_truncate,
+        trim,
+        replace_by_a_longer_copy,
+        rewrite_slowly,
+        delete_and_begin_again,
+        truncate_under_the_writer,
+    ],
+)
+def test_each_step_counts_once(rig, name, away, change):
+    lines = lines_of(logs.WRITERS[name], [2.0] * 21)
+    rig.write(lines[:5])
+    assert counted(rig.start()) == (5, 0)
+    if away:
+        rig.stop()
+    change(rig, lines[:20])
+    scrape = rig.start() if away else rig.poll()
+    assert (*counted(scrape), scrape.one("tokens_total")) == (20, 0, 20 * TOKENS_PER_STEP)
+    assert scrape.one("steps_per_second") == pytest.approx(0.5)
+    assert counted(rig.start()) == (20, 0)
+    assert counted(rig.append(lines[20])) == (21, 0)
+
+
+def test_a_rotated_file_is_read_until_the_job_opens_the_new_one(rig):
+    lines = lines_of(logs.maxtext, [2.0, 2.0, 2.0, 7.0, 3.0])
+    rig.start()
+    with rig.path.open("w", buffering=1) as old:
+        old.write("".join(lines[:3]))
+        rig.poll()
+        rig.path.rename(rig.path.with_suffix(".1"))
+        rig.append("")
+        old.write(lines[3])
+    assert rig.append(lines[4]).one("steady_seconds_total") == 12
+
+
+def test_its_own_restart_in_the_middle_of_a_line_keeps_the_rates(rig):
+    text = log_of(logs.dllogger, [2.0] * 6)
+    rig.write(text[:-40])
+    before = rig.start()
+    after = rig.start()
+    for name in ("steps_total", "mfu_ratio", "start_timestamp_seconds", "last_step_timestamp_seconds"):
+        assert after.one(name) == pytest.approx(before.one(name), abs=0.1)
+    assert (after.states(), counted(rig.append(text[-40:]))) == (["training"], (6, 0))
+
+
+def test_the_logs_head_is_remembered_when_it_is_gone(rig):
+    lines = lines_of(logs.megatron, [2.0] * 10)
+    rig.write([logs.megatron_head(), *lines[:5]])
+    rig.start(Given(device="a100"))
+    rig.stop()
+    rig.write(lines[5:], "w")
+    scrape = rig.start(Given(device="a100"))
+    assert scrape.one("mfu_ratio") == pytest.approx(logs.MODEL_T_FLOPS_PER_TOKEN * 512 / 312e12)
+    assert (scrape.one("steady_steps_total"), scrape.info()["flops_source"]) == (8, "megatron")
+
+
+@pytest.mark.parametrize("name", ["dllogger", "maxtext"])
+@pytest.mark.parametrize("mode", ["a", "w"])
+def test_a_job_that_starts_again_warms_up_again(rig, name, mode):
+    write = logs.WRITERS[name]
+    rig.write(log_of(write, [2.0] * 10))
+    rig.start()
+    rig.write(log_of(write, [50.0], 1, START + 900), mode)
+    assert rig.poll().states() == ["warmup"]
+    scrape = rig.append(log_of(write, [4.0] * 3, 2, START + 950))
+    assert (*counted(scrape), scrape.one("global_step"), scrape.one("steps_per_second")) == (14, 1, 4, 0.25)
+
+
+def test_a_leap_to_a_later_checkpoint_is_no_work(rig):
+    rig.write(log_of(logs.dllogger, [2.0] * 5) + log_of(logs.dllogger, [2.0] * 3, 501, START + 60))
+    assert counted(rig.start()) == (8, 1)
+
+
+def test_lines_of_many_steps_count_them_all_and_are_no_stall(rig):
+    rig.start()
+    for step in (100, 200, 300):
+        rig.write(logs.megatron(step, 3.0))
+        scrape = rig.poll(300)
+    assert (scrape.one("steps_total"), scrape.one("steady_steps_total")) == (300, 200)
+    assert rig.poll(1490).states() == ["training"]
+    stalled = rig.poll(20)
+    assert (stalled.states(), stalled.one("tokens_per_second")) == (["stalled"], 0)
+    again = rig.append(logs.megatron(400, 15.1))
+    assert again.states() == ["training"]
+    assert again.one("phase_seconds_total", phase="stalled") == pytest.approx(10, abs=5)
+    assert again.one("phase_seconds_total", phase="train") == pytest.approx(600 + 1500, abs=5)
+
+
+def test_buffered_output_is_no_stall(rig):
+    lines = lines_of(logs.maxtext, [2.0] * 120)
+    rig.start()
+    rig.append(lines[:60])
+    assert rig.poll(125).states() == ["training"]
+    assert rig.poll(125).states() == ["stalled"]
+
+
+def test_a_stall_outlasts_its_own_restart(rig):
+    rig.write(log_of(logs.maxtext, [2.0] * 5))
+    rig.start()
+    rig.poll(100)
+    scrape = rig.start()
+    assert scrape.states() == ["stalled"]
+    assert scrape.one("phase_seconds_total", phase="stalled") == pytest.approx(40, abs=10)
+
+
+@pytest.mark.parametrize(
+    ("last_words", "given"),
+    [
+        (logs.megatron(6, 2.0, total=6), JOB),
+        ("[after training is done] datetime: 2025-06-15 15:07:00\n", JOB),
+        (logs.megatron(6, 2.0) + logs.megatron(7, 2.0), JOB._replace(last_step=6)),
+    ],
+    ids=["its last step", "its own word", "--end_step"],
+)
+def test_a_job_that_ends_is_finished(rig, last_words, given):
+    rig.write(log_of(logs.megatron, [2.0] * 5))
+    rig.start(given)
+    scrape = rig.append(last_words)
+    assert (scrape.states(), scrape.values("mfu_ratio")) == (["finished"], [])
+    assert scrape.one("steps_total") <= 6
+    assert rig.poll(300).states() == rig.start(given).states() == ["finished"]
+
+
+def test_a_last_step_that_falls_between_lines(rig):
+    rig.write(logs.megatron(step, 1.0, total=35) for step in (10, 20, 30))
+    assert rig.start().states() == ["training"]
+    assert rig.poll(70).states() == ["finished"]
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="only Linux shows who has a file open")
+@pytest.mark.parametrize(("write", "state"), [(logs.dllogger, "finished"), (logs.megatron, "crashed")])
+def test_a_silent_log_is_stalled_only_while_its_writer_lives(rig, write, state):
+    with rig.path.open("w", buffering=1) as log:
+        log.write(log_of(write, [2.0] * 5))
+        rig.start()
+        assert rig.poll(100).states() == ["stalled"]
+    assert rig.poll(100).states() == [state]  # Megatron's lines name a last step, which it did not reach
+
+
+def test_an_old_log_is_finished_until_it_grows(rig):
+    lines = lines_of(logs.dllogger, [2.0] * 6)
+    rig.write(lines[:5])
+    os.utime(rig.path, (0, time.time() - 1e9))
+    assert rig.start().states() == ["finished"]
+    assert rig.append(lines[5]).states() == ["training"]
+
+
+def test_steps_before_the_first_one_are_warm_up(rig):
+    rig.write(log_of(logs.maxtext, [2.0] * 12))
+    assert rig.start(JOB._replace(first_step=10)).one("steady_steps_total") == 3
+
+
+def test_what_is_unknown_is_absent_and_named_once(rig, caplog):
+    rig.start(Given(peak_tflops=10))
+    for line in lines_of(logs.dllogger, [2.0] * 5):
+        scrape = rig.append(line)
+    assert scrape.one("steps_per_second") == 0.5
+    assert [scrape.values(name) for name in ("mfu_ratio", "tokens_total", "flops_total", "devices")] == [[]] * 4
+    assert sum("--model_type" in message and "--num_accelerators" in message for message in caplog.messages) == 1
