@@ -157,7 +157,7 @@ def test_a_model_that_outgrew_its_config_is_counted_or_refused(make):
     model = make()
     with pytest.raises(UnknownModelError, match="example_batch="):
         price_model(model)
-    assert cost(model, example_batch=tokens()) == pytest.approx(torch_per_token(model), rel=0.002)
+    assert cost(model, example_batch=tokens()) == pytest.approx(torch_per_token(model), abs=16)
 
 
 def test_a_second_head_beside_the_language_models_is_refused():
@@ -178,3 +178,10 @@ def test_gemma_3_with_a_vision_tower_is_labelled_text_only():
     for form in (model, model.config.to_dict()):
         assert price_model(form).source == "config-text-only"
         assert cost(form) * LENGTH == torch_count(model, tokens())
+
+
+def test_a_trained_weight_beside_a_frozen_body_is_counted_or_refused():
+    model = Holder(model_t(transformers.AutoModel).requires_grad_(False), nn.Linear(64, 2))
+    with pytest.raises(UnknownModelError, match="through the frozen layers"):
+        price_model(model)
+    assert cost(model, example_batch=tokens(8)) == pytest.approx(torch_per_token(model), abs=16)

@@ -42,9 +42,9 @@ def _devices_of(model: object) -> list[Any]:
 
 def _started_accelerator(torch: Any) -> Any:
     for kind in _ASYNCHRONOUS_BACKENDS:
-        backend = vars(torch).get(kind)
-        if hasattr(backend, "is_initialized") and backend.is_initialized():  # type: ignore[union-attr]
-            return torch.device(kind, backend.current_device())  # type: ignore[union-attr]
+        backend: Any = vars(torch).get(kind)
+        if hasattr(backend, "is_initialized") and backend.is_initialized():
+            return torch.device(kind, backend.current_device())
     xla = getattr(sys.modules.get("torch_xla"), "_XLAC", None)
     if xla is not None and xla._xla_runtime_is_initialized():
         return torch.device(xla._xla_get_default_device())
@@ -66,9 +66,9 @@ def identify_torch(device: Any) -> Identity:
     torch = sys.modules["torch"]
     if device.type == "xla":
         return Identity("xla", str(sys.modules["torch_xla.core.xla_model"].xla_device_kind()))
-    backend = getattr(torch, device.type, None)
+    backend: Any = getattr(torch, device.type, None)
     if device.type != "cuda":
-        name = backend.get_device_name(device.index) if hasattr(backend, "get_device_name") else device.type  # type: ignore[union-attr]
+        name = backend.get_device_name(device.index) if hasattr(backend, "get_device_name") else device.type
         return Identity(device.type, str(name))
     properties = torch.cuda.get_device_properties(device)
     uuid, nvidia = str(getattr(properties, "uuid", "")), not torch.version.hip
@@ -79,6 +79,9 @@ def identify_torch(device: Any) -> Identity:
 
 def identify(model: object) -> Identity:
     """The device that this rank uses; empty while no framework has chosen one."""
+    spread = [identify_torch(each) for each in _devices_of(model) if each.type != "cpu"]
+    if len(names := dict.fromkeys(each.name for each in spread)) > 1:  # no row of the table has such a name
+        return Identity(spread[0].kind, " + ".join(names))
     device = torch_device(model)
     if device is not None:
         return identify_torch(device)

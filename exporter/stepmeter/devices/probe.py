@@ -12,6 +12,9 @@ from stepmeter.devices.precision import Precision, detect_precision
 from stepmeter.devices.table import REMEDY, find_peak, why_unrated
 from stepmeter.records import Hardware
 
+_MOST_FLOPS = 1e20
+"""A figure above this was given in FLOP/s by mistake."""
+
 
 def accelerator(model: object = None) -> Any:
     """The torch.device that this rank uses, if it is an asynchronous one that is already started; else None."""
@@ -77,8 +80,8 @@ class HardwareProbe:
             peak_flops = float(text) * 1e12
         except ValueError:
             peak_flops = math.nan
-        if not 0 < peak_flops < math.inf:  # the user meant to overrule the table, so the table is no fallback
-            return Hardware(problem=f"DEVICE_TFLOPS must be a positive number such as 989.5, not {text!r}")
+        if not 0 < peak_flops < _MOST_FLOPS:  # the user meant to overrule the table, so it is no fallback
+            return Hardware(problem=f"DEVICE_TFLOPS must be a number of TFLOP/s such as 989.5, not {text!r}")
         measured = os.environ.get("STEPMETER_PEAK_SOURCE") == "measured"
         return Hardware(peak_flops=peak_flops, peak_source="measured" if measured else "DEVICE_TFLOPS")
 
@@ -87,6 +90,8 @@ def _rated_peak(device: Identity, precision: str) -> Hardware:
     if not device.name:
         return Hardware(problem=f"no device was detected: pass device=, or {REMEDY}")
     if precision:
-        return find_peak(device.name, precision, device.compute_units)
+        peak = find_peak(device.name, precision, device.compute_units)
+        single_cores = device.name.startswith("trn2") and os.environ.get("NEURON_LOGICAL_NC_CONFIG") == "1"
+        return peak._replace(peak_flops=peak.peak_flops / 2) if peak.peak_flops and single_cores else peak
     unknown = f"the precision on {device.name!r} could not be detected: pass precision=, or set DEVICE_TFLOPS"
     return Hardware(problem=why_unrated(device.name, device.compute_units) or unknown)

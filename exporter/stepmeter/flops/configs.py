@@ -59,5 +59,7 @@ def describe(config: object, class_name: str | None = None) -> Architecture:
 def _describe_family(c: Fields, model_type: str, class_name: str | None) -> Architecture:
     family = FAMILIES[model_type]
     c = c.with_defaults(**family.defaults)
-    c.refuse("add_cross_attention", "use_bidirectional_attention", "pruned_heads")
+    c.refuse("add_cross_attention", "use_bidirectional_attention", "pruned_heads", "is_heterogeneous")
+    if isinstance(c.get("per_layer_config"), dict):  # a config object has a view by this name, even without overrides
+        c.refuse("per_layer_config")
     return with_head(family.describe(c), c, family.class_prefix, class_name)

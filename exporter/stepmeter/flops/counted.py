@@ -93,25 +93,28 @@ def _by_length(model: Any, example: _Example) -> PerSample | None:
 
 
 def _fit(example: _Example) -> PerSample | None:
-    """A parabola through the counts at three lengths, if a fourth lies on it exactly.
+    """A parabola through the counts at three lengths, if the count at a fourth lies on it exactly.
 
-    A fifth, far beyond the example, shows whether the model crops or chunks long inputs. If it does, the parabola holds
-    only up to the example's length. A model that refuses that length will not meet it in training either.
+    The fourth is far beyond the example, to show whether the model crops or chunks long inputs. If it does, the
+    parabola is checked once more, and holds only up to the example's length. A model that refuses the far length will
+    not meet it in training either.
     """
     length = example.length
+    *others, near = (length // 2, length // 3, length - 1) if length >= 6 else (length + 1, length + 2, length + 3)
     points = {length: example.per_sample}
-    for other in (length - 1, length // 2, length // 3) if length >= 6 else (length + 1, length + 2, length + 3):
+    for other in others:
         if (flops := example.at(other)) is None:
             return None
         points[other] = flops
-    check, expected = points.popitem()
 
     def parabola(at: Fraction | int) -> Fraction:
         basis = {x: math.prod(Fraction(at - other) / (x - other) for other in points if other != x) for x in points}
         return sum((points[x] * basis[x] for x in points), Fraction())
 
-    if parabola(check) != expected:
+    far = (2 if example.loops else 8) * length + 3  # a loop takes as long to count as it is long
+    far_flops = example.at(far)
+    if far_flops == parabola(far):
+        return parabola
+    if example.at(near) != parabola(near):
         return None
-    far = (2 if example.loops else 8) * length + 1  # a loop takes as long to count as it is long
-    limit = math.inf if example.at(far) in (None, parabola(far)) else length
-    return lambda asked: parabola(asked) if asked <= limit else None
+    return lambda asked: parabola(asked) if far_flops is None or asked <= length else None

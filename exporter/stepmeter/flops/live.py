@@ -54,6 +54,9 @@ def price_described(model: Any) -> tuple[Architecture, Cost]:
     else:
         architecture, cost, strangers = _price_transformers(core)
     _refuse_prompts(model)
+    trained = next((weight for weight in outside if weight.trainable), None)
+    if trained and not any(weight.trainable and weight.is_table for weight in weights_of(core)):
+        raise UnknownModelError(f"{trained.name} may draw a gradient through the frozen layers, or may not")
     _refuse_strangers(architecture, strangers + outside, has_second_head=any(_is_matrix(each) for each in outside))
     added = sum({weight.identity: weight.size for weight in outside}.values())
     return architecture._replace(vectors=architecture.vectors + added), cost
@@ -119,7 +122,12 @@ def _is_base(weight: Weight, place: Place) -> bool:
 
 
 def _is_known(weight: Weight, place: Place) -> bool:
-    if weight.is_table or weight.attribute.endswith("bias") or not _is_matrix(weight):
+    if (
+        weight.is_table
+        or ".lora_embedding_" in weight.name
+        or weight.attribute.endswith("bias")
+        or not _is_matrix(weight)
+    ):
         return True
     return _is_base(weight, place) or (place.in_matrix and _LORA.search(weight.name) is not None)
 
@@ -133,7 +141,7 @@ def _is_pipeline_stage(architecture: Architecture, placed: list[tuple[Weight, Pl
     layers = {place.layer for _, place in placed} - {None}
     first = any(weight.is_table for weight, _ in placed)
     last = any(place.layer is None and place.roles and not weight.is_table for weight, place in placed)
-    return _world_size() > 1 and len(layers) <= len(architecture.layers) and not (first and last)
+    return _world_size() > 1 and len(layers) < len(architecture.layers) and not (first and last)
 
 
 def _with_live_head(architecture: Architecture, placed: list[tuple[Weight, Place]]) -> Architecture:

@@ -64,7 +64,9 @@ _FORMULAS: dict[str, Formula] = {
     "convolution": lambda args, result: _convolution(args[0], args[1], result, args[6]),
     "convolution_backward": _convolution_backward,
     "_scaled_dot_product_flash_attention_for_cpu": lambda args, _: attention_flops(*args[:3]),
-    "_scaled_dot_product_flash_attention_for_cpu_backward": lambda args, _: attention_flops(*args[1:4], backward=True),
+    "_scaled_dot_product_flash_attention_for_cpu_backward": lambda args, _: attention_flops(
+        args[1], args[2], args[3], True
+    ),
     "mkldnn_rnn_layer": lambda args, _: _recurrent(args),
     "mkldnn_rnn_layer_backward": lambda args, _: _recurrent(args, backward=True),
 }

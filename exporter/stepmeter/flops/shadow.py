@@ -147,7 +147,7 @@ def _is_wrapped_forward(name: str, value: Any) -> bool:
 
 def _is_plain_object(value: Any) -> bool:
     """Its whole state is its __dict__, and dropping a copy of it does nothing."""
-    cls = type(value)
+    cls: Any = type(value)
     has_slots = any(vars(base).get("__slots__") for base in cls.__mro__)
     in_python = cls.__new__ is object.__new__ and hasattr(value, "__dict__")
     return in_python and not has_slots and not hasattr(cls, "__del__")

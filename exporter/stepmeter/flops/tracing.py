@@ -118,7 +118,7 @@ class _Masks(TorchFunctionMode):  # type: ignore[misc]
     def under(self, convention: str, full: int) -> Fraction | None:
         if self.unreadable or not self.causal:
             return None
-        return full - sum(flops * (1 - pairs(Fraction(n), convention) / n**2) for flops, n in self.causal)
+        return Fraction(full) - sum(flops * (1 - pairs(Fraction(n), convention) / n**2) for flops, n in self.causal)
 
 
 @contextlib.contextmanager
