@@ -302,7 +302,7 @@ def test_disabled_does_nothing(make_meter, monkeypatch, folder):
 
 
 ACTIONS = st.tuples(
-    st.sampled_from(["plain", "plain", "plain", "add", "pause", "measured"]),
+    st.sampled_from(["plain", "plain", "plain", "add", "pause", "measured", "padded", "parts", "split"]),
     st.sampled_from([0.125, 0.5, 1.0, 4.0, 16.0, 128.0]),
     st.integers(1, 4096),
 )
@@ -314,13 +314,18 @@ def test_any_mix_of_calls_agrees_with_plain_bookkeeping(make_meter, clock, actio
     meter = make_meter(flops_per_token=3, peak_tflops=1, shared_by=2)
     began, steps, before = clock.now, [], {}
     for kind, seconds, tokens in actions:
-        with meter.pause("eval") if kind == "pause" else contextlib.nullcontext():
-            clock.sleep(seconds)
+        blocks = {"pause": meter.pause("eval"), "parts": meter.part("forward"), "split": meter.part("data")}
+        with blocks.get(kind, contextlib.nullcontext()):
+            clock.sleep(seconds / 2)
+            if kind == "split":
+                meter.add(tokens=0, seq_len=8)  # moves the open step from the lane to the book
+            clock.sleep(seconds / 2)
         if kind == "add":
             meter.add(tokens=tokens, seq_len=8)
             meter.step()
         elif kind != "pause":
-            meter.step(tokens=tokens, seq_len=8, seconds=seconds if kind == "measured" else None)
+            more = {"measured": {"seconds": seconds}, "padded": {"padding": 1, "flops": 3 * tokens}}.get(kind, {})
+            meter.step(tokens=tokens, seq_len=8, **more)
         steps += [] if kind == "pause" else [(seconds, tokens / 2)]
         (view,) = type(clock.folder)(clock.path, clock=clock.time).read()
         counters = {name: getattr(view.ledger, name) for name in ("steps", "flops", "train_seconds", "stalled_seconds")}
@@ -328,6 +333,10 @@ def test_any_mix_of_calls_agrees_with_plain_bookkeeping(make_meter, clock, actio
         before = counters
     scrape = clock.scrape(fresh=True)
     meter._discard()
+    spent = {kind: sum(action[1] for action in actions if action[0] == kind) for kind in ("parts", "split")}
+    assert scrape.sum("part_seconds_total", part="forward") == spent["parts"]
+    assert scrape.sum("data_wait_seconds_total") == spent["split"]
+    assert scrape.sum("padding_tokens_total") == [action[0] for action in actions].count("padded") / 2
     assert scrape.sum("phase_seconds_total") == clock.now - began
     assert scrape.sum("steady_flops_total") == scrape.sum("flops_total") == 3 * sum(tokens for _, tokens in steps)
     assert scrape.sum("steady_peak_flops_total") == 1e12 * sum(seconds for seconds, _ in steps)

@@ -43,15 +43,15 @@ def whole_steps(folder, at_least=0):
     census = RankFolder(folder).census()
     assert census.skipped == []
     ledger = census.ranks[0].ledger
-    assert (ledger.tokens, ledger.flops, ledger.steady_tokens) == (7 * ledger.steps, 21 * ledger.steps, ledger.tokens)
+    assert (ledger.tokens, ledger.flops, ledger.steady.tokens) == (7 * ledger.steps, 21 * ledger.steps, ledger.tokens)
     assert ledger.steps >= at_least
     return ledger.steps
 
 
-@pytest.mark.parametrize("step", ["tokens=7", "tokens=7, padding=1"], ids=["plain", "general"])
+@pytest.mark.parametrize("step", ["tokens=7", "tokens=7, padding=1", "lengths=[7]"], ids=["plain", "lane", "book"])
 def test_kill_in_mid_write_and_restart(folder, step):
     steps = 0
-    for _ in range(8):
+    for _ in range(6):
         with trainer(f"m = make(); print(flush=True)\nwhile True: m.step({step})") as process:
             for _ in range(100):
                 steps = whole_steps(folder, steps)
@@ -59,20 +59,23 @@ def test_kill_in_mid_write_and_restart(folder, step):
         steps = whole_steps(folder, steps)
         assert scrape(folder).states() == ["crashed"]
     assert steps > 0
-    assert scrape(folder).one("restarts_total") == 7
+    assert scrape(folder).one("restarts_total") == 5
 
 
-def test_steps_from_two_threads(folder):
-    code = """
+@pytest.mark.parametrize("part", [None, "forward"])
+def test_steps_from_two_threads(folder, part):
+    code = f"""
+    import contextlib
     sys.setswitchinterval(1e-6)
     m, done, errors = make(), threading.Event(), []
     threading.excepthook = errors.append
-    def loop(padding):
+    def loop(part):
         while not done.is_set():
             for _ in range(50):
                 m.step(tokens=7)
-            m.step(tokens=7, padding=padding)
-    threads = [threading.Thread(target=loop, args=(padding,)) for padding in (None, 1)]
+                with m.part(part) if part else contextlib.nullcontext(): m.step(tokens=7, padding=1)
+            m.step(lengths=[7])
+    threads = [threading.Thread(target=loop, args=(part,)) for part in (None, {part!r})]
     [thread.start() for thread in threads]
     print(flush=True); input(); done.set()
     [thread.join() for thread in threads]
@@ -218,7 +221,7 @@ def test_a_signal_handler_may_pause_and_close(folder):
         sys.exit()
     signal.signal(signal.SIGTERM, save)
     print(flush=True)
-    while True: m.step(tokens=7, padding=0)
+    while True: m.step(lengths=[7])
     """
     with trainer(code) as process:
         process.terminate()

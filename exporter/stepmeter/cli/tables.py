@@ -61,7 +61,7 @@ def _rank_table(run: RunSummary) -> Table:
     table.add_column("state", no_wrap=True)
     for title in ("step time", "tokens/s", "TFLOP/s", "MFU", "data wait"):
         table.add_column(title, justify="right", no_wrap=True)
-    timed = any(view.live and view.ledger.parts_timed for view in run.ranks)
+    timed = any(view.live and view.window.has_parts for view in run.ranks)
     if timed:
         table.add_column("fwd/bwd/wait/opt %", justify="right")
     for view in run.ranks:
@@ -79,7 +79,8 @@ def _rank_table(run: RunSummary) -> Table:
 
 
 def _shares(view: RankView) -> dict[str, float]:
-    return {part: seconds / view.recent_seconds for part, seconds in view.recent_parts.items()} if view.live else {}
+    parts = view.recent_parts if view.live and view.recent_seconds else {}
+    return {part: seconds / view.recent_seconds for part, seconds in parts.items()}
 
 
 def _speed(

@@ -1,26 +1,23 @@
 """Keeps a rank's ledger: takes marks in the order of their completion, and turns them into counters."""
 
 import copy
-import operator
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stepmeter.hook.counts import Work
+from stepmeter.hook.counts import Batch, Work
+from stepmeter.hook.lane import FIRST_PARTS, Lane
 from stepmeter.records import PAUSE_KINDS, STEP_PARTS
 from stepmeter.store import layout
 from stepmeter.store.layout import Contents
-from stepmeter.store.ledger import WINDOW_SECONDS, Ledger, Steady
+from stepmeter.store.ledger import Ledger, Steady
 from stepmeter.store.writer import RankWriter
 
 STALL_STEPS = 5
 MIN_STALL_SECONDS = 60.0
 FIRST_STEP_SECONDS = 1800.0  # the stall limit while no usual step is known
 _USUAL_OF_STEPS = 9
-_time_totals = operator.attrgetter(
-    "steady_seconds", "steady_steps", "compute_seconds", *(f"{part}_seconds" for part in STEP_PARTS)
-)
 
 
 class Mark(NamedTuple):
@@ -41,22 +38,6 @@ class _OpenStep:
     dispatch_seconds: float = 0.0  # the device was idle before it was handed the step
 
 
-class Lane:
-    """The steady counters while `Meter.step` advances them by itself.
-
-    A plain step may do so if it took from `shortest` to `longest` seconds and `prices` has its length. In that range
-    it cannot be a stall, and cannot move the stall limit much.
-    """
-
-    __slots__ = ("at", "flops", "longest", "prices", "samples", "seconds", "shared_by", "shortest", "steps", "tokens")
-
-    def __init__(self, shared_by: int = 1) -> None:
-        self.shared_by = float(shared_by)
-        self.prices: dict[int | None, tuple[float, float]] = {}  # by seq_len: tokens per sample, FLOPs per token
-        self.steps = self.seconds = self.samples = self.tokens = self.flops = self.at = self.shortest = 0.0
-        self.longest = -1.0
-
-
 def carry_on(ledger: Ledger, predecessor: Contents, wall_now: float) -> None:
     """Start from the counters of the last process that was this rank."""
     predecessor.ledger.accrue(predecessor.last_sign_at)
@@ -66,13 +47,13 @@ def carry_on(ledger: Ledger, predecessor: Contents, wall_now: float) -> None:
 
 
 class Book:
-    """Not thread-safe: its caller holds a lock, and calls `settle` before anything else."""
+    """Not thread-safe: its caller holds a lock, and calls `settle` first whenever the lane is open."""
 
     def __init__(
         self, writer: RankWriter, ledger: Ledger, warmup_steps: int, shared_by: int, warn: Callable[[str], None]
     ) -> None:
         self.ledger = ledger
-        self.lane = Lane(shared_by)
+        self.lane = Lane(writer.ring, shared_by)
         self.at = ledger.open_at = ledger.state_at = ledger.started_at
         """When the newest mark completed."""
         self.usual_seconds: float | None = None
@@ -83,34 +64,32 @@ class Book:
         self._detailed = False  # whether anything inside a step has been timed
         self._was_steady = False
         self._durations: deque[float] = deque(maxlen=_USUAL_OF_STEPS)
-        self._history: deque[tuple[float, ...]] = deque()
         self._mark = Mark()
         self._open = _OpenStep()
         self._begin_warmup()
 
     def settle(self) -> None:
-        """Shut the lane, and enter the steps that took it."""
+        """Shut the lane, and enter the steps that took it and what it has timed of the open one."""
         lane, ledger = self.lane, self.ledger
-        if lane.longest < 0:
-            return
-        lane.longest = -1.0
-        if steps := lane.steps - ledger.steady_steps:
-            self._note_duration((lane.seconds - ledger.steady_seconds) / steps, int(steps))
-            ledger.catch_up(Steady(lane.steps, lane.seconds, lane.samples, lane.tokens, lane.flops))
-            self.at = lane.at
+        timing = lane.timing
+        lane.shut()
+        steady = lane.steady()
+        if steps := steady.steps - ledger.steady.steps:
+            self._note_duration((steady.seconds - ledger.steady.seconds) / steps, int(steps))
+            ledger.catch_up(steady)
+        self.at = lane.at
+        if timing and (lane.part or lane.part_at > lane.at):
+            parts = {part: lane.parts[part] - seconds for part, seconds in steady.parts.items()}
+            self._open = _OpenStep(lane.part_at - lane.at, parts, True, lane.host_seconds - steady.host_seconds)
+            self._mark, self.at = Mark(lane.part), lane.part_at
 
-    def open_lane(self, seq_len: int | None, work: Work) -> None:
+    def open_lane(self, batch: Batch, work: Work) -> None:
         """Let steps like the one just entered skip the book."""
-        if self._detailed or not self._was_steady or self.usual_seconds is None:
-            return
-        lane, usual = self.lane, self.usual_seconds
-        if len(lane.prices) >= 4096:
-            lane.prices.clear()
-        lane.prices[seq_len] = (float(seq_len or "inf"), work.flops / work.tokens)
-        lane.steps, lane.seconds, lane.samples, lane.tokens, lane.flops = self.ledger.steady
-        lane.at = self.at
-        quick = MIN_STALL_SECONDS / STALL_STEPS
-        lane.shortest, lane.longest = (0.0, quick) if usual < quick else (usual / 1.25, usual * 1.25)
+        if self._was_steady and self.usual_seconds is not None:
+            usual, quick = self.usual_seconds, MIN_STALL_SECONDS / STALL_STEPS
+            self.lane.learn(batch.seq_len, batch.samples is None, batch.flops is None, work.flops / work.tokens)
+            span = (0.0, quick) if usual < quick else (usual / 1.25, usual * 1.25)
+            self.lane.open(self.ledger.steady, self.at, span, timing=self._detailed)
 
     def enter(self, mark: Mark, seconds: float, at: float, *, idle: bool = True, last: bool = True) -> None:
         """Book the seconds since the mark before.
@@ -125,7 +104,7 @@ class Book:
             if before.part:
                 self._open.parts[before.part] = self._open.parts.get(before.part, 0.0) + seconds
         if mark.part:
-            if not self._open.begun and idle and mark.part in ("data", "forward"):
+            if not self._open.begun and idle and mark.part in FIRST_PARTS:
                 self._open.host_seconds = self._open.seconds
             self._open.begun = self._detailed = True
         if self.ledger.pause:
@@ -138,12 +117,12 @@ class Book:
             self._begin_step()
         if mark.work or mark.reset or mark.pause or before.pause:
             self.publish()
-        if mark.work and self._was_steady:  # after the ledger, or a reader would take this step for a plain one
+        if mark.work and self._was_steady:  # after the ledger, or a reader would take this step for one of the lane's
             self._writer.ring.write(self.ledger.steady)
 
     def note_dispatch(self) -> None:
         """The open step's work has only now reached the device."""
-        self._open.dispatch_seconds, self._detailed = self._open.seconds, True
+        self._open.dispatch_seconds = self._open.seconds
 
     def show_pause(self, kind: str | None, now: float, queued_steps: int) -> None:
         """Change the state as the host sees it. The seconds are booked as the device sees them, by `enter`."""
@@ -179,8 +158,7 @@ class Book:
 
     def _restart_averages(self) -> None:
         self.ledger.restart_averages()
-        self._history.clear()
-        self.lane.prices.clear()
+        self.lane.forget()
 
     def _begin_step(self) -> None:
         self.ledger.open_at = max(self.ledger.open_at, self.at)
@@ -189,9 +167,10 @@ class Book:
     def _end_step(self, work: Work) -> None:
         ledger, shared_by = self.ledger, self.lane.shared_by
         seconds = self._open.seconds if work.seconds is None else work.seconds
-        done = Steady(work.steps, seconds, work.samples / shared_by, work.tokens / shared_by, work.flops / shared_by)
+        shares = (count / shared_by for count in (work.samples, work.tokens, work.flops, work.padding))
+        done = Steady(work.steps, seconds, *shares)
         ledger.add_work(done.steps, done.samples, done.tokens, done.flops)
-        ledger.padding_tokens += work.padding / shared_by
+        ledger.padding_tokens += done.padding
         ledger.last_step_at = self.at
         if work.has & ~self._seen:  # earlier steps lack this count, so a rate across them would be too low
             self._seen |= work.has
@@ -228,36 +207,12 @@ class Book:
             ledger.train_seconds += seconds
 
     def _book_steady(self, done: Steady) -> None:
-        ledger = self.ledger
-        if self._detailed and not self._history:
-            self._history.append(_time_totals(ledger))
-        ledger.move_steady(Steady._make(map(operator.add, ledger.steady, done)))
-        for part, seconds in self._open.parts.items():
-            ledger.add_seconds(part, min(seconds, done.seconds))
-            ledger.parts_timed |= part != "data"
-        idle_seconds = max(self._open.dispatch_seconds, self._open.host_seconds + self._open.parts.get("data", 0.0))
-        ledger.compute_seconds += max(0.0, done.seconds - idle_seconds)
-        if self._detailed:
-            self._sum_last_minute()
+        step = self._open
+        parts = [min(step.parts.get(part, 0.0), done.seconds) for part in STEP_PARTS]
+        host_seconds = max(step.host_seconds, step.dispatch_seconds - parts[0])
+        host_seconds = max(0.0, min(host_seconds, done.seconds - parts[0]))
+        self.ledger.move_steady(self.ledger.steady.plus(Steady(*done[:6], host_seconds, *parts)))
         self._was_steady = True
-
-    def _sum_last_minute(self) -> None:
-        ledger, history = self.ledger, self._history
-        totals = _time_totals(ledger)
-        if totals[0] - history[-1][0] >= layout.PAIR_SECONDS:
-            history.append(totals)
-            while history[1][0] <= totals[0] - WINDOW_SECONDS:
-                history.popleft()
-        (
-            ledger.recent_seconds,
-            ledger.recent_steps,
-            ledger.recent_compute_seconds,
-            ledger.recent_data_seconds,
-            ledger.recent_forward_seconds,
-            ledger.recent_backward_seconds,
-            ledger.recent_wait_seconds,
-            ledger.recent_optimizer_seconds,
-        ) = map(operator.sub, totals, history[0])
 
     def _note_duration(self, seconds: float, steps: int = 1) -> None:
         self._durations.extend([seconds] * min(steps, _USUAL_OF_STEPS))

@@ -141,6 +141,15 @@ class Counter:
             work.flops += flops
             work.has |= FLOPS
 
+    def is_linear(self, batch: Batch) -> bool:
+        """Whether any batch that is given in this way, at this `seq_len`, costs the same for each token."""
+        if type(batch.tokens) is not int or batch.lengths is not None:
+            return False
+        if batch.seq_len is not None and not (type(batch.seq_len) is int and 0 < batch.seq_len <= MAX_COUNT):
+            return False
+        priced_by_samples = self._price and batch.flops is None and not (self._per_token and batch.seq_len)
+        return batch.samples is None or not priced_by_samples
+
     def add_staged(self, work: Work) -> None:
         for batch in work.staged:
             self.add(work, Batch(*(value.value if isinstance(value, Staged) else value for value in batch)))

@@ -9,18 +9,19 @@ from typing import Any, TypeVar
 from zlib import crc32
 
 from stepmeter.hook.batches import TimedBatches
-from stepmeter.hook.book import Lane
-from stepmeter.hook.counts import Batch
+from stepmeter.hook.counts import MAX_FLOPS, Batch
+from stepmeter.hook.lane import MAX_TOKENS, Lane
 from stepmeter.hook.lifecycle import CLOSE_SECONDS, is_failure
 from stepmeter.hook.parts import PassTimer
 from stepmeter.hook.recorder import Recorder
 from stepmeter.hook.settings import check_arguments, disabled
 from stepmeter.hook.snapshot import Snapshot, empty_snapshot
 from stepmeter.records import Price
-from stepmeter.store.layout import NEXT_PAIR, PAIR_SECONDS, SEALED_TICK, TICK, TICK_BYTES
+from stepmeter.store.layout import NEXT_PAIR, PAIR_SECONDS, SEALED_TICK, TICK_BYTES, TICK_WORK
+from stepmeter.store.writer import Ring
 
 Item = TypeVar("Item")
-_pack_tick = TICK.pack
+_pack_work = TICK_WORK.pack
 _store_tick = SEALED_TICK.pack_into
 
 on_new_meter: list[Callable[["Meter"], None]] = []
@@ -82,7 +83,6 @@ class Meter:
             listener(self)
         self._recorder = Recorder(settings)
         self._lane = self._recorder.book.lane
-        self._ring = self._recorder.writer.ring
         self._passes = PassTimer(self._switch)
 
     @property
@@ -136,39 +136,44 @@ class Meter:
         if (
             type(tokens) is int
             and (type(seq_len) is int or seq_len is None)
-            and samples is None
             and lengths is None
-            and padding is None
-            and flops is None
             and seconds is None
             and wait_for is None
-            and 0 < tokens < 1_000_000_000
+            and 0 < tokens < MAX_TOKENS
         ):
-            # The plain step, written out because each call would cost a tenth of its time. Python changes threads
-            # only at a call, so the counters advance as one, and a thread that was overtaken writes nothing.
             lane = self._lane
-            price = lane.prices.get(seq_len)
-            now = monotonic()
-            took = now - lane.at
-            if price is not None and lane.shortest <= took < lane.longest:
-                sample_tokens, token_flops = price
-                share = tokens / lane.shared_by
-                lane.at = now
-                lane.steps = steps = lane.steps + 1.0
-                lane.seconds = steady_seconds = lane.seconds + took
-                lane.samples += share / sample_tokens
-                lane.tokens += share
-                lane.flops += share * token_flops
-                tick = _pack_tick(steps, steady_seconds, lane.samples, lane.tokens, lane.flops)
-                checksum = crc32(tick)
-                if steps == lane.steps:
-                    ring = self._ring
-                    if steady_seconds < ring.turn_at_seconds:
-                        ring.offset = offset = ring.offset ^ TICK_BYTES
-                    else:
-                        ring.turn_at_seconds = steady_seconds + PAIR_SECONDS
-                        ring.offset = offset = NEXT_PAIR[ring.offset]
-                    _store_tick(ring.buffer, offset, tick, checksum)
+            price = lane.plain_prices.get(seq_len)
+            if price is not None and samples is None and padding is None and flops is None:
+                # `Lane.step` and `Ring.store`, cut down and written out: each call would cost a tenth of the time.
+                now = monotonic()
+                took = now - lane.at
+                if lane.shortest <= took < lane.longest:
+                    sample_tokens, token_flops = price
+                    share = tokens / lane.shared_by
+                    lane.at = now
+                    lane.steps = steps = lane.steps + 1.0
+                    lane.seconds = steady_seconds = lane.seconds + took
+                    lane.samples += share / sample_tokens
+                    lane.tokens += share
+                    lane.flops += share * token_flops
+                    work = _pack_work(steps, steady_seconds, lane.samples, lane.tokens, lane.flops)
+                    checksum = crc32(work, lane.detail_checksum)
+                    if steps == lane.steps:
+                        ring = lane.ring
+                        ring.steps = steps
+                        if steady_seconds < ring.turn_at_seconds:
+                            ring.offset = offset = ring.offset ^ TICK_BYTES
+                        else:
+                            ring.turn_at_seconds = steady_seconds + PAIR_SECONDS
+                            ring.offset = offset = NEXT_PAIR[ring.offset]
+                        _store_tick(ring.buffer, offset, work, lane.detail, checksum)
+                    return
+            elif (
+                (samples is None or (type(samples) is int and 0 <= samples < MAX_TOKENS))
+                and (padding is None or (type(padding) is int and 0 <= padding <= tokens))
+                and (flops is None or (type(flops) in (int, float) and 0 <= flops <= MAX_FLOPS))
+                and lane.step(tokens, samples, seq_len, padding or 0, flops)
+            ):
                 return
         if self._recorder:
             self._recorder.step(Batch(tokens, samples, seq_len, lengths, padding, flops), seconds, wait_for)
@@ -192,10 +197,10 @@ class Meter:
     @contextlib.contextmanager
     def part(self, name: str) -> Iterator[None]:
         """Time one part of the step: "data", "forward", "backward", "wait" (for other ranks) or "optimizer"."""
+        name = name if isinstance(name, str) else "unknown"
         before = self._switch(name)
         try:
-            is_pass = isinstance(name, str) and name in ("forward", "backward")
-            with self._passes if is_pass and self._recorder else contextlib.nullcontext():
+            with self._passes if name in ("forward", "backward") and self._recorder else contextlib.nullcontext():
                 yield
         finally:
             self._switch(before)
@@ -241,10 +246,13 @@ class Meter:
 
     def _switch_off(self) -> None:
         self._recorder = None
-        self._lane = Lane()
+        self._lane = Lane(Ring())
 
     def _switch(self, part: str | None) -> str | None:
         """From now on, time belongs to that part. Returns the part before."""
+        before = self._lane.part
+        if self._lane.switch(part):
+            return before
         return self._recorder.switch(part) if self._recorder else None
 
     def _discard(self) -> None:

@@ -1,4 +1,4 @@
-"""The Meter's general path: every call but a plain step. It serialises them, and lets no fault reach the caller."""
+"""The Meter's general path: every call that cannot take the lane. It serialises them, and lets no fault reach the caller."""
 
 import contextlib
 import functools
@@ -37,7 +37,7 @@ def _guarded(
             with self.lock:
                 try:
                     if self.live:
-                        self.book.settle()
+                        self._settle()
                         return method(self, *args, **kwargs)
                 except Exception as error:
                     self.fail(error)
@@ -109,16 +109,16 @@ class Recorder:
         if not self._timeline.mark(Mark(work=work), result):
             return  # the queue is full, or a graph is being captured: this step is booked with the next
         self._work = Work()
-        if not self._mfu_checked and self.book.ledger.steady_seconds - self.book.ledger.base_seconds >= 1:
+        if not self._mfu_checked and self.book.ledger.steady.seconds - self.book.ledger.base.seconds >= 1:
             self._mfu_checked = True
             self._check_mfu()
-        if self._timeline is self._host and work.tokens and not work.micro_batches and _is_plain(batch):
-            self.book.open_lane(batch.seq_len, work)
+        if self._timeline is self._host and work.tokens and not work.micro_batches and self._counter.is_linear(batch):
+            self.book.open_lane(batch, work)
 
     @_guarded
-    def switch(self, part: Any) -> str | None:
+    def switch(self, part: str | None) -> str | None:
         before = self._part
-        if part is not None and not (isinstance(part, str) and part in STEP_PARTS):
+        if part is not None and part not in STEP_PARTS:
             self._reject("part", f"a step's parts are {', '.join(STEP_PARTS)}, so another name is ignored")
         elif part != before and not self._pause:
             self._part = part
@@ -144,7 +144,8 @@ class Recorder:
         self._mark(Mark(self._part, self._pause, reset=True))
 
     def snapshot(self) -> Snapshot:
-        self._poll()
+        if self._timeline is not self._host:
+            self._poll()
         with self.lock if self.live else contextlib.nullcontext():
             snapshot = take_snapshot(*self.book.read(), monotonic())
         self._flag_mfu(snapshot["mfu"])
@@ -160,7 +161,7 @@ class Recorder:
         except Exception as error:
             self.fail(error)
         with self.lock, contextlib.suppress(Exception):
-            self.book.settle()
+            self._settle()
             self.book.end(monotonic(), failed)
         with contextlib.suppress(Exception):
             self._provenance.close()
@@ -171,7 +172,7 @@ class Recorder:
 
     def abandon(self) -> None:
         self.live = False
-        self.book.lane.longest = -1.0
+        self.book.lane.shut()
 
     def fail(self, error: Exception) -> None:
         with contextlib.suppress(Exception), self.lock:
@@ -189,8 +190,13 @@ class Recorder:
     def _poll(self) -> None:
         self._timeline.poll()
 
+    def _settle(self) -> None:
+        if self.book.lane.longest >= 0:
+            self.book.settle()
+            self._part = self.book.lane.part
+
     def _reject(self, topic: str, message: str) -> None:
-        self.book.settle()
+        self._settle()
         self.book.ledger.errors += 1
         self.book.publish()
         self._notices.warn(message, topic)
@@ -257,9 +263,3 @@ class Recorder:
                 "the FLOPs, shared_by, and wait_for on an asynchronous device",
                 "mfu",
             )
-
-
-def _is_plain(batch: Batch) -> bool:
-    tokens, samples, seq_len, lengths, padding, flops = batch
-    sized = seq_len is None or (type(seq_len) is int and 0 < seq_len < 2**30)
-    return type(tokens) is int and sized and samples is None and lengths is None and padding is None and flops is None

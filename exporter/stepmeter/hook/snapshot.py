@@ -16,10 +16,10 @@ class Snapshot(dict[str, float | None]):
 def take_snapshot(ledger: Ledger, window: Steady, now: float) -> Snapshot:
     snapshot = Snapshot(zip(Rates._fields, ledger.current_rates(window, now), strict=True))
     snapshot.update((f"{name}_avg", rate) for name, rate in zip(Rates._fields, ledger.average_rates(), strict=True))
-    timed = ledger.recent_seconds > 0
+    timed = window.data_seconds > 0 and window.seconds > 0
     snapshot.update(
-        data_wait_seconds=ledger.recent_data_seconds / ledger.recent_steps if timed else None,
-        data_wait_ratio=ledger.recent_data_seconds / ledger.recent_seconds if timed else None,
+        data_wait_seconds=window.data_seconds / window.steps if timed else None,
+        data_wait_ratio=window.data_seconds / window.seconds if timed else None,
         global_step=ledger.global_step,
         progress_tokens=ledger.progress_tokens if ledger.known & TOKENS else ledger.progress_tokens or None,
         progress_flops=ledger.progress_flops if ledger.known & FLOPS else ledger.progress_flops or None,

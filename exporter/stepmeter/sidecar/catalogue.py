@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from stepmeter.records import PHASES, STATES, STEP_PARTS
@@ -36,16 +37,17 @@ class Metric(Generic[Source]):
 
 
 def _field(name: str, needs: int = 0) -> Callable[[RankView], Value]:
-    return lambda view: getattr(view.ledger, name) if view.ledger.known & needs == needs else None
+    read = attrgetter(f"ledger.{name}")
+    return lambda view: read(view) if view.ledger.known & needs == needs else None
 
 
 def _rate(name: str) -> Callable[[RankView], Value]:
     return lambda view: getattr(view.rates, name)
 
 
-def _seconds_by(label: str, names: tuple[str, ...]) -> Callable[[RankView], Value]:
-    fields = [(((label, name),), f"{name}_seconds") for name in names]
-    return lambda view: [(labels, getattr(view.ledger, field)) for labels, field in fields]
+def _seconds_by(label: str, names: tuple[str, ...], record: str) -> Callable[[RankView], Value]:
+    fields = [(((label, name),), attrgetter(f"{record}.{name}_seconds")) for name in names]
+    return lambda view: [(labels, read(view)) for labels, read in fields]
 
 
 def _progress(name: str, needs: int) -> Callable[[RankView], Value]:
@@ -59,7 +61,7 @@ def _steady_peak(view: RankView) -> Value:
     return ledger.steady_peak_flops if ledger.known & FLOPS and (ledger.peak_flops_per_second or inherited) else None
 
 
-_part_seconds = _seconds_by("part", STEP_PARTS)
+_parts = _seconds_by("part", STEP_PARTS, "ledger.steady")
 _STATE_SERIES: dict[str, Value] = {
     now: [((("state", state),), float(state == now)) for state in STATES] for now in STATES
 }
@@ -96,25 +98,25 @@ RANK_METRICS = (
           "How many of those tokens were reported as padding."),
     _rank("flops_total", "{flop}", "sum", _field("flops", FLOPS),
           "This rank's share of the model FLOPs in completed steps, warm-up included."),
-    _rank("steady_steps_total", "{step}", "max", _field("steady_steps"),
+    _rank("steady_steps_total", "{step}", "max", _field("steady.steps"),
           "Steps after warm-up. All steady counters advance together."),
-    _rank("steady_samples_total", "{sample}", "sum", _field("steady_samples", SAMPLES),
+    _rank("steady_samples_total", "{sample}", "sum", _field("steady.samples", SAMPLES),
           "This rank's share of the samples in steady steps."),
-    _rank("steady_tokens_total", "{token}", "sum", _field("steady_tokens", TOKENS),
+    _rank("steady_tokens_total", "{token}", "sum", _field("steady.tokens", TOKENS),
           "This rank's share of the tokens in steady steps."),
-    _rank("steady_flops_total", "{flop}", "sum", _field("steady_flops", FLOPS),
+    _rank("steady_flops_total", "{flop}", "sum", _field("steady.flops", FLOPS),
           "This rank's share of the model FLOPs in steady steps."),
-    _rank("steady_seconds_total", "s", "avg", _field("steady_seconds"),
+    _rank("steady_seconds_total", "s", "avg", _field("steady.seconds"),
           "The time that steady steps took, less pauses."),
     _rank("steady_peak_flops_total", "{flop}", "sum", _steady_peak,
           "The FLOPs that this rank's devices could have done in the steady time."),
-    _rank("phase_seconds_total", "s", "avg", _seconds_by("phase", PHASES),
+    _rank("phase_seconds_total", "s", "avg", _seconds_by("phase", PHASES, "ledger"),
           "Wall time by phase. A warm-up, a pause or a stall shows while it lasts."),
-    _rank("data_wait_seconds_total", "s", "avg", _field("data_seconds"),
+    _rank("data_wait_seconds_total", "s", "avg", _field("steady.data_seconds"),
           "The steady time in which the device waited for a batch; 0 unless that wait is timed."),
-    _rank("part_seconds_total", "s", "avg", lambda view: _part_seconds(view) if view.ledger.parts_timed else None,
+    _rank("part_seconds_total", "s", "avg", lambda view: _parts(view) if view.ledger.steady.has_parts else None,
           "Steady time by part of the step, where parts are timed. The wait part is the wait for other ranks."),
-    _rank("compute_seconds_total", "s", "avg", _field("compute_seconds"),
+    _rank("compute_seconds_total", "s", "avg", _field("steady.compute_seconds"),
           "Steady time less the waits for data and for the host that the hook could see."),
     _rank("steps_per_second", "{step}/s", "avg", _rate("steps_per_second"),
           "Steps a second, over the last whole steady steps that span a minute."),
@@ -130,7 +132,7 @@ RANK_METRICS = (
           "Model FLOPs a second over the peak of this rank's devices. It is not capped at 1."),
     _rank("peak_flops_per_second", "{flop}/s", "sum", lambda view: view.ledger.peak_flops_per_second or None,
           "The dense peak of all of this rank's devices."),
-    _rank("devices", "{device}", "sum", _field("devices"),
+    _rank("devices", "{device}", "sum", lambda view: view.ledger.devices or None,
           "The devices that this rank drives."),
     _rank("world_size", "{rank}", "max", _field("world_size"),
           "The ranks that the job should have."),

@@ -145,7 +145,8 @@ class RankFolder:
             alive=alive,
             now=now,
             user=_user_name(reading.owner) if shared else None,
-            usage=self._usage.read(reading.pid) if alive else None,
+            # A rank with a cursor follows a log, so its process is not the trainer's.
+            usage=self._usage.read(reading.pid) if alive and not reading.contents.ledger.cursor else None,
             seen_alive=seen_alive,
         )
         if not alive and now - view.state_timestamp > self._retention_seconds:

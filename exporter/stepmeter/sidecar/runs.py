@@ -67,7 +67,8 @@ def _summarise(views: list[RankView]) -> RunSummary:
         mfu=_mfu((view.rates.mfu, view.ledger.peak_flops_per_second) for view in live),
         mfu_avg=_mfu((ledger.average_rates().mfu, ledger.peak_flops_per_second) for ledger in ledgers),
         data_wait_ratio=_ratio(
-            sum(view.ledger.recent_data_seconds for view in live), sum(view.recent_seconds for view in live)
+            sum(view.window.data_seconds for view in live),
+            sum(view.window.seconds for view in live if view.window.data_seconds),
         ),
         progress_tokens=tokens,
         progress_flops=_sum(ledger.progress_flops for ledger in ledgers if ledger.known & FLOPS),

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from stepmeter.records import STEP_PARTS
 from stepmeter.store.layout import Contents
-from stepmeter.store.ledger import Labels, Ledger, Rates
+from stepmeter.store.ledger import Labels, Ledger, Rates, Steady
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +22,8 @@ class RankView:
     lineage: bytes
     """The same for a rank and the successors that carry its counters on."""
     ledger: Ledger
+    window: Steady
+    """The last whole steady steps that span a minute."""
     rates: Rates
     state: str
     started_timestamp: float
@@ -48,26 +49,23 @@ class RankView:
 
     @property
     def recent_steps(self) -> float:
-        return self.ledger.recent_steps
+        return self.window.steps
 
     @property
     def recent_seconds(self) -> float:
-        return self.ledger.recent_seconds
+        return self.window.seconds
 
     @property
     def recent_parts(self) -> dict[str, float]:
         """Where `recent_seconds` went. Empty while nothing inside a step is timed."""
-        if not self.ledger.recent_seconds:
-            return {}
-        parts = STEP_PARTS if self.ledger.parts_timed else ("data",)
-        return {part: getattr(self.ledger, f"recent_{part}_seconds") for part in parts}
+        if self.window.has_parts:
+            return self.window.parts
+        return {"data": self.window.data_seconds} if self.window.data_seconds else {}
 
     @property
     def compute_flops_per_second(self) -> float | None:
-        ledger, rate = self.ledger, self.rates.flops_per_second
-        if rate is None or not ledger.recent_seconds:
-            return rate
-        return rate * ledger.recent_seconds / ledger.recent_compute_seconds if ledger.recent_compute_seconds else None
+        rate, window = self.rates.flops_per_second, self.window
+        return rate * window.seconds / window.compute_seconds if rate is not None and window.compute_seconds else None
 
 
 def view_rank(
@@ -90,5 +88,15 @@ def view_rank(
     last_step = ledger.last_step_at + offset if ledger.last_step_at else None
     started = ledger.started_at + offset
     return RankView(
-        contents.labels, user, contents.lineage, ledger, rates, state, started, since + offset, last_step, usage
+        contents.labels,
+        user,
+        contents.lineage,
+        ledger,
+        contents.window,
+        rates,
+        state,
+        started,
+        since + offset,
+        last_step,
+        usage,
     )

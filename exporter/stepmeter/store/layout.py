@@ -5,7 +5,7 @@
     128     2 x 64      beat: the writer's last sign of life, and wall time less its monotonic time
     256     2 x 1,024   the ledger
     2,304   2 x 8,192   the labels, as a JSON object
-    18,688  256 x 64    ticks: the five steady counters as doubles, then their CRC-32
+    18,688  256 x 128   ticks: the twelve steady counters as doubles, then a CRC-32 of the last seven and first five
 
 A beat, ledger or labels slot is a CRC-32, a sequence number, a length and a payload. The writer alternates between
 two slots and the reader takes the newest whole one, so a write that is cut short costs that write alone.
@@ -34,17 +34,19 @@ MAX_CURSOR_BYTES = 255
 
 HEADER = struct.Struct("<8sII16s")
 BEAT = struct.Struct("<dd")
-TICK = struct.Struct("<5d")
-SEALED_TICK = struct.Struct("<40sI")
+TICK_WORK = struct.Struct("<5d")
+TICK_DETAIL = struct.Struct("<7d")  # checksummed first, so that a step which leaves it alone can reuse that sum
+SEALED_TICK = struct.Struct("<40s56sI")
+_STEADY = struct.Struct("<12d")
 _CRC = struct.Struct("<I")
 _SLOT = struct.Struct("<QI")
-_FIELDS = dataclasses.fields(Ledger)
-_LEDGER = struct.Struct("<" + "".join({bytes: "256p", int: "B", float: "d"}[type(field.default)] for field in _FIELDS))
-_ledger_values = operator.attrgetter(*(field.name for field in _FIELDS))
+_NUMBERS = dataclasses.fields(Ledger)[3:]  # after the cursor, the steady counters and their base
+_LEDGER = struct.Struct("<256p24d" + "".join("B" if field.type is int else "d" for field in _NUMBERS))
+_ledger_numbers = operator.attrgetter(*(field.name for field in _NUMBERS))
 _LARGEST = 1e100
 
 RING_OFFSET = 18_688
-TICK_BYTES = 64
+TICK_BYTES = 128
 RING_BYTES = 256 * TICK_BYTES
 PAIR_SECONDS = 0.5
 FILE_BYTES = RING_OFFSET + RING_BYTES
@@ -112,7 +114,7 @@ class Contents(NamedTuple):
 def encode_ledger(ledger: Ledger) -> bytes:
     if len(ledger.cursor) > MAX_CURSOR_BYTES:
         raise ValueError(f"a cursor has at most {MAX_CURSOR_BYTES} bytes")
-    return _LEDGER.pack(*_ledger_values(ledger))
+    return _LEDGER.pack(ledger.cursor, *ledger.steady, *ledger.base, *_ledger_numbers(ledger))
 
 
 def encode_labels(labels: Labels) -> bytes:
@@ -144,14 +146,14 @@ def read_window(ledger: Ledger, ring: bytes) -> Steady:
     steps, seconds = (doubles[column :: TICK_BYTES // 8].tolist() for column in (0, 1))
     newest_first = sorted(range(len(steps)), key=steps.__getitem__, reverse=True)
     for index in newest_first:
-        if steps[index] <= ledger.steady_steps:
+        if steps[index] <= ledger.steady.steps:
             break
         if (tick := _tick(ring, index)) and min(tick.since(ledger.steady)) >= 0:
             ledger.catch_up(tick)
             break
-    latest_start = ledger.steady_seconds - WINDOW_SECONDS
+    latest_start = ledger.steady.seconds - WINDOW_SECONDS
     for index in newest_first:
-        if steps[index] <= ledger.base_steps:
+        if steps[index] <= ledger.base.steps:
             break
         if seconds[index] <= latest_start and (tick := _tick(ring, index)):
             return ledger.steady.since(tick)
@@ -159,9 +161,9 @@ def read_window(ledger: Ledger, ring: bytes) -> Steady:
 
 
 def _tick(ring: bytes, index: int) -> Steady | None:
-    body, checksum = SEALED_TICK.unpack_from(ring, index * TICK_BYTES)
-    tick = Steady(*TICK.unpack(body))
-    return tick if crc32(body) == checksum and min(tick) >= 0 and sum(tick) < _LARGEST else None
+    work, detail, checksum = SEALED_TICK.unpack_from(ring, index * TICK_BYTES)
+    tick = Steady._make(_STEADY.unpack(work + detail))
+    return tick if crc32(work, crc32(detail)) == checksum and min(tick) >= 0 and sum(tick) < _LARGEST else None
 
 
 def _check_amounts(values: tuple[float, ...]) -> None:
@@ -172,7 +174,7 @@ def _check_amounts(values: tuple[float, ...]) -> None:
 def _decode_ledger(payload: bytes) -> Ledger:
     values = _LEDGER.unpack_from(payload)
     _check_amounts(values[1:])
-    ledger = Ledger(*values)
+    ledger = Ledger(values[0], Steady._make(values[1:13]), Steady._make(values[13:25]), *values[25:])
     if ledger.pause > len(PAUSE_KINDS):
         raise ValueError("an unknown kind of pause")
     return ledger

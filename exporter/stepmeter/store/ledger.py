@@ -8,7 +8,7 @@ import operator
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
-from stepmeter.records import PAUSE_KINDS
+from stepmeter.records import PAUSE_KINDS, STEP_PARTS
 
 WINDOW_SECONDS = 60.0
 
@@ -17,13 +17,36 @@ SAMPLES, TOKENS, FLOPS = 1, 2, 4
 
 
 class Steady(NamedTuple):
-    """Steps after warm-up, their time and their work. The five advance together."""
+    """Steps after warm-up: their time, their work, and where the time went. They all advance together."""
 
     steps: float = 0.0
     seconds: float = 0.0
     samples: float = 0.0
     tokens: float = 0.0
     flops: float = 0.0
+    padding: float = 0.0
+    host_seconds: float = 0.0  # the device waited for the host
+    data_seconds: float = 0.0
+    forward_seconds: float = 0.0
+    backward_seconds: float = 0.0
+    wait_seconds: float = 0.0
+    optimizer_seconds: float = 0.0
+
+    @property
+    def parts(self) -> dict[str, float]:
+        return dict(zip(STEP_PARTS, self[-len(STEP_PARTS) :], strict=True))
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether more than the wait for data was timed."""
+        return any(self[1 - len(STEP_PARTS) :])
+
+    @property
+    def compute_seconds(self) -> float:
+        return max(0.0, self.seconds - self.host_seconds - self.data_seconds)
+
+    def plus(self, more: "Steady") -> "Steady":
+        return Steady._make(map(operator.add, self, more))
 
     def since(self, earlier: "Steady") -> "Steady":
         return Steady._make(map(operator.sub, self, earlier))
@@ -55,25 +78,24 @@ class Rates(NamedTuple):
     mfu: float | None = None
 
 
+_NOTHING = Steady()
+
+
 @dataclass(slots=True)
 class Ledger:
     """A rank's whole account at one moment. The order of the fields is the file's: only ever append."""
 
     cursor: bytes = b""  # the writer's own bookmark, stored atomically with the counters
+    steady: Steady = _NOTHING
+    base: Steady = _NOTHING  # where the averages begin
 
-    # Counters, which a successor carries on.
+    # More counters. A successor carries on all that comes before `world_size`.
     steps: float = 0.0
     samples: float = 0.0
     tokens: float = 0.0
     padding_tokens: float = 0.0
     flops: float = 0.0
-    steady_steps: float = 0.0
-    steady_seconds: float = 0.0
-    steady_samples: float = 0.0
-    steady_tokens: float = 0.0
-    steady_flops: float = 0.0
     steady_peak_flops: float = 0.0
-    compute_seconds: float = 0.0
     warmup_seconds: float = 0.0
     train_seconds: float = 0.0
     eval_seconds: float = 0.0
@@ -81,17 +103,11 @@ class Ledger:
     other_seconds: float = 0.0
     stalled_seconds: float = 0.0
     down_seconds: float = 0.0
-    data_seconds: float = 0.0
-    forward_seconds: float = 0.0
-    backward_seconds: float = 0.0
-    wait_seconds: float = 0.0
-    optimizer_seconds: float = 0.0
     restarts: float = 0.0
     errors: float = 0.0
     known: int = 0  # SAMPLES | TOKENS | FLOPS
-    parts_timed: int = 0
 
-    # From `world_size` on: this process alone.
+    # This process alone.
     world_size: float = 1.0
     devices: float = 1.0
     peak_flops_per_second: float = 0.0  # of all its devices; 0 where unknown, as are the parameter counts
@@ -111,43 +127,16 @@ class Ledger:
     pause_at: float = 0.0  # when the pause starts to count, which is after the work queued before it
     stall_limit_seconds: float = 0.0
 
-    # The steady counters where the averages begin.
-    base_steps: float = 0.0
-    base_seconds: float = 0.0
-    base_samples: float = 0.0
-    base_tokens: float = 0.0
-    base_flops: float = 0.0
-
-    # Where the last minute of steady steps went; all 0 while nothing inside a step is timed.
-    recent_steps: float = 0.0
-    recent_seconds: float = 0.0
-    recent_compute_seconds: float = 0.0
-    recent_data_seconds: float = 0.0
-    recent_forward_seconds: float = 0.0
-    recent_backward_seconds: float = 0.0
-    recent_wait_seconds: float = 0.0
-    recent_optimizer_seconds: float = 0.0
-
-    @property
-    def steady(self) -> Steady:
-        return Steady(
-            self.steady_steps, self.steady_seconds, self.steady_samples, self.steady_tokens, self.steady_flops
-        )
-
-    @property
-    def base(self) -> Steady:
-        return Steady(self.base_steps, self.base_seconds, self.base_samples, self.base_tokens, self.base_flops)
-
     def take_counters(self, other: "Ledger", but: tuple[str, ...] = ()) -> None:
         for field in itertools.takewhile(lambda field: field.name != "world_size", fields(self)):
             if field.name not in but:
                 setattr(self, field.name, getattr(other, field.name))
 
     def restart_averages(self) -> None:
-        self.base_steps, self.base_seconds, self.base_samples, self.base_tokens, self.base_flops = self.steady
+        self.base = self.steady
 
     def add_seconds(self, name: str, seconds: float) -> None:
-        """Add to the counter of a phase or of a part of the step."""
+        """Add to the counter of a phase."""
         setattr(self, f"{name}_seconds", getattr(self, f"{name}_seconds") + seconds)
 
     def add_work(self, steps: float, samples: float, tokens: float, flops: float) -> None:
@@ -161,18 +150,18 @@ class Ledger:
 
     def move_steady(self, steady: Steady) -> None:
         if self.known & FLOPS:
-            self.steady_peak_flops += (steady.seconds - self.steady_seconds) * self.peak_flops_per_second
-        self.steady_steps, self.steady_seconds, self.steady_samples, self.steady_tokens, self.steady_flops = steady
+            self.steady_peak_flops += (steady.seconds - self.steady.seconds) * self.peak_flops_per_second
+        self.steady = steady
 
     def catch_up(self, tick: Steady) -> None:
-        """Enter the plain steps, which write only a tick. They follow each other with nothing in between."""
-        if tick.steps <= self.steady_steps:
+        """Enter the steps that wrote only a tick. They follow each other with nothing in between."""
+        if tick.steps <= self.steady.steps:
             return
         plain = tick.since(self.steady)
         self.add_work(plain.steps, plain.samples, plain.tokens, plain.flops)
         self.move_steady(tick)
         self.train_seconds += plain.seconds
-        self.compute_seconds += plain.seconds
+        self.padding_tokens += plain.padding
         self.open_at = self.last_step_at = self.open_at + plain.seconds
 
     def open_seconds(self, now: float) -> float:

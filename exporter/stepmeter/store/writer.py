@@ -24,22 +24,27 @@ _MAX_NAMESAKES = 1000
 class Ring:
     """The file's bytes, and the place of the newest tick in them."""
 
-    __slots__ = ("buffer", "offset", "turn_at_seconds")
+    __slots__ = ("buffer", "offset", "steps", "turn_at_seconds")
 
     def __init__(self) -> None:
         self.buffer: bytearray | mmap.mmap = bytearray(layout.FILE_BYTES)
         self.offset = layout.RING_OFFSET
-        self.turn_at_seconds = 0.0
+        self.steps = self.turn_at_seconds = 0.0
 
     def write(self, tick: Steady) -> None:
+        work, detail = layout.TICK_WORK.pack(*tick[:5]), layout.TICK_DETAIL.pack(*tick[5:])
+        self.store(tick.steps, tick.seconds, work, detail, crc32(work, crc32(detail)))
+
+    def store(self, steps: float, seconds: float, work: bytes, detail: bytes, checksum: int) -> None:
         """`Meter.step` repeats these lines, since a call would cost it a tenth of its time."""
-        body = layout.TICK.pack(*tick)
-        if tick.seconds < self.turn_at_seconds:
-            self.offset ^= layout.TICK_BYTES
-        else:
-            self.turn_at_seconds = tick.seconds + layout.PAIR_SECONDS
-            self.offset = layout.NEXT_PAIR[self.offset]
-        layout.SEALED_TICK.pack_into(self.buffer, self.offset, body, crc32(body))
+        if steps > self.steps:  # or another thread has overtaken this one
+            self.steps = steps
+            if seconds < self.turn_at_seconds:
+                self.offset ^= layout.TICK_BYTES
+            else:
+                self.turn_at_seconds = seconds + layout.PAIR_SECONDS
+                self.offset = layout.NEXT_PAIR[self.offset]
+            layout.SEALED_TICK.pack_into(self.buffer, self.offset, work, detail, checksum)
 
 
 class RankWriter:

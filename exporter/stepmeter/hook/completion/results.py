@@ -58,8 +58,12 @@ class XlaResult(Result):
     def __init__(self, tensor: Any) -> None:
         super().__init__(tensor)
         self._launched = threading.Event()
-        # Not `run_async`: that queue blocks the training thread when it is full.
-        sys.modules["torch_xla.core.xla_model"].add_step_closure(lambda _tensor: self._launched.set(), args=(tensor,))
+        xla = sys.modules["torch_xla"]
+        is_lazy = getattr(xla._XLAC, "_check_tensor_need_materialization", None)
+        if is_lazy and not is_lazy([tensor])[0]:
+            self._launched.set()
+        else:  # not `run_async`, whose queue blocks the training thread when it is full
+            xla.core.xla_model.add_step_closure(lambda _tensor: self._launched.set(), args=(tensor,))
 
     def is_pending(self) -> bool:
         return False
