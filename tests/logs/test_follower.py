@@ -227,6 +227,47 @@ def test_buffered_output_is_no_stall(rig):
     assert rig.poll(125).states() == ["stalled"]
 
 
+def test_time_without_a_follower_is_no_stall(rig):
+    lines = lines_of(logs.maxtext, [2.0] * 5000)
+    rig.write(lines[:5])
+    rig.start()
+    rig.stop()
+    rig.skew_seconds += 9990
+    rig.write(lines[5:])
+    scrape = rig.start()
+    assert [scrape.one("phase_seconds_total", phase=phase) for phase in ("train", "stalled")] == [9996, 0]
+
+
+def test_a_follower_that_is_stopped_while_it_rereads_loses_nothing(rig):
+    lines = lines_of(logs.maxtext, [2.0] * 5001)
+    rig.write(lines[:5000])
+    rig.start()
+    rig.stop()
+    rig.write(lines[5000:])
+    brief = Follower(rig.path, "job", Pricing(JOB), rig.folder)
+    brief.poll(stopping=lambda: True)
+    brief.close()
+    assert counted(rig.start()) == (5001, 0)
+
+
+def test_a_log_that_is_empty_at_its_own_restart_and_then_comes_back(rig):
+    lines = lines_of(logs.maxtext, [2.0] * 8)
+    rig.write(lines[:5])
+    rig.start()
+    rig.write("", "w")
+    rig.poll()
+    rig.start()
+    assert counted(rig.append(lines)) == (8, 0)
+
+
+def test_an_impossible_mfu_is_shown_and_flagged(rig, caplog):
+    rig.start(JOB._replace(peak_tflops=2))
+    for line in lines_of(logs.maxtext, [2.0] * 8):
+        scrape = rig.append(line)
+    assert scrape.one("mfu_ratio") == 2
+    assert sum("above 1" in message for message in caplog.messages) == 1
+
+
 def test_a_stall_outlasts_its_own_restart(rig):
     rig.write(log_of(logs.maxtext, [2.0] * 5))
     rig.start()
@@ -274,7 +315,8 @@ def test_an_old_log_is_finished_until_it_grows(rig):
     lines = lines_of(logs.dllogger, [2.0] * 6)
     rig.write(lines[:5])
     os.utime(rig.path, (0, time.time() - 1e9))
-    assert rig.start().states() == ["finished"]
+    scrape = rig.start()
+    assert (scrape.states(), scrape.one("phase_seconds_total", phase="stalled")) == (["finished"], 0)
     assert rig.append(lines[5]).states() == ["training"]
 
 

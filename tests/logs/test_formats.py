@@ -100,7 +100,7 @@ TITAN_HEAD = """\
 [titan] 2025-06-15 15:06:00,000 - root - INFO - Building device mesh with parallelism: pp=1, dp_shard=2, tp=2, ep=2
 [titan] 2025-06-15 15:06:00,000 - root - INFO - CUDA capacity: NVIDIA H100 PCIe with 79.11GiB memory
 [titan] 2025-06-15 15:06:00,000 - root - INFO - Trainer is initialized with local batch size 16, global batch size 32, \
-gradient accumulation steps 1, sequence length 128, total steps 9000 (warmup 2)
+gradient_accumulation_steps: 1, sequence length 128, total steps 9000 (warmup 2)
 [titan] 2025-06-15 15:06:00,000 - root - INFO - Training starts at step 1
 """
 
@@ -169,7 +169,10 @@ def test_a_resumed_log_counts_from_where_it_resumed(tmp_path):
     assert report_on(swift_log(tmp_path, (110, 20), (120, 40)))["step_seconds"] == pytest.approx(2)
     stated = swift_log(tmp_path, (110, 20), head="  Continuing training from global step 100\n")
     assert report_on(stated)["step_seconds"] == 2
-    assert "unknown start" in logs.run_report("--file", swift_log(tmp_path, (110, 20))).stderr
+    named = swift_log(tmp_path, (110, 20), head="resume_from_checkpoint='out/v0-2025/checkpoint-100', seed=1\n")
+    assert report_on(named)["step_seconds"] == 2
+    unnamed = swift_log(tmp_path, (110, 20), head="resume_from_checkpoint=None, output_dir='out/v0-100'\n")
+    assert "unknown start" in logs.run_report("--file", unnamed).stderr
 
 
 def test_a_resumed_log_of_quick_steps_is_finer_than_its_whole_seconds(tmp_path):

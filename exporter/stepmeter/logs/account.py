@@ -1,7 +1,6 @@
 """Books a log's spans into a rank's ledger, by the rules that the hook books steps by."""
 
 import collections
-import operator
 import statistics
 from math import isnan
 
@@ -32,17 +31,16 @@ class Account:
         """The usual time from one line to the next; 0 before any."""
         return statistics.median_high(self._line_seconds) if self._line_seconds else 0.0
 
-    def open(self, now: float) -> None:
-        """Enter the warm-up or stall that readers have been showing. The next lines' own times begin with it."""
+    def open(self, now: float, shown_until: float) -> None:
+        """Enter the warm-up or stall that readers have been shown. The next lines' own times begin with it."""
         ledger = self.ledger
-        shown = ledger.is_stalled(now) or (ledger.warming_up and not ledger.ended)
-        self._shown_seconds = ledger.open_seconds(now) if shown else 0.0
-        ledger.accrue(now)
         if ledger.ended:
             ledger.ended = ledger.failed = 0
             ledger.started_at = ledger.state_at = now
-        elif ledger.is_stalled(now):
-            ledger.state_at = now
+        elif ledger.warming_up or ledger.is_stalled(shown_until):
+            self._shown_seconds = ledger.open_seconds(shown_until)
+            ledger.accrue(shown_until)
+            ledger.state_at = ledger.state_at if ledger.warming_up else now
 
     def start(self, now: float) -> None:
         """The job has begun again."""
@@ -70,9 +68,8 @@ class Account:
         if done.seconds and span.age:
             self._line_seconds.append(done.seconds)
         if done.seconds and not warmup and has == ledger.known:
-            ledger.move_steady(Steady._make(map(operator.add, ledger.steady, done)))
-            ledger.compute_seconds += done.seconds
-            if not self.ticks or ledger.steady_seconds >= self.ticks[-1].seconds + layout.PAIR_SECONDS:
+            ledger.move_steady(ledger.steady.plus(done))
+            if not self.ticks or ledger.steady.seconds >= self.ticks[-1].seconds + layout.PAIR_SECONDS:
                 self.ticks.append(ledger.steady)
 
     def note_burst(self, lines: int) -> None:
@@ -86,6 +83,7 @@ class Account:
         if warming_up != ledger.warming_up:
             ledger.warming_up, ledger.state_at = warming_up, max(at, ledger.started_at)
         ledger.open_at = ledger.last_step_at = at
+        self._shown_seconds = 0.0
         lines = max(STALL_STEPS, 2 * max(self._burst_lines, default=0))
         ledger.stall_limit_seconds = max(MIN_STALL_SECONDS, lines * self.line_seconds or FIRST_STEP_SECONDS)
 

@@ -26,6 +26,7 @@ from stepmeter.text import printable
 
 _LOG = logging.getLogger("stepmeter")
 _MAX_WARNINGS = 100
+_STEPS_TO_JUDGE = 3
 _OWN_LABELS = ("run", "host", "baseline")
 
 
@@ -50,15 +51,19 @@ class Follower:
         self._fresh = FreshSteps(bookmark)
         self._ending = Ending(bookmark, self._tail.has_writer, self.warn)
         self._resumed = bookmark.step >= 0
+        self._shown_until = 0.0
+        """When the predecessor was last seen. The job has not stalled just because nobody was looking."""
         remembered = bookmark.facts()
         if predecessor:
             self._succeed(predecessor, remembered)
         self._parser = LogParser(pricing.given.facts(), remembered)
         self._caught_up = self._published = False
+        self._recalled = not self._resumed
 
     def poll(self, stopping: Callable[[], bool] = lambda: False) -> None:
         """Book whatever is new in the log."""
-        if self._resumed and not self._caught_up and not self._recall(stopping):
+        self._recalled = self._recalled or self._recall(stopping)
+        if not self._recalled:
             return
         lines, grew = 0, False
         for block in self._tail.blocks():
@@ -82,12 +87,12 @@ class Follower:
 
     def close(self) -> None:
         """The follower's end is no crash of the job."""
-        if self._published:
+        if self._published or self._resumed:
             ledger = self._account.ledger
             if not ledger.ended:  # a stall under way is left open, for a successor to go on showing
                 ledger.ended, ledger.state_at = 1, self._clock()
-            self._writer.write_ledger(ledger)
-        self._writer.close(delete=not (self._published or self._account.ledger.steps))
+            self._publish()
+        self._writer.close(delete=not self._published)
         self._tail.close()
 
     def warn(self, message: str, level: int = logging.WARNING) -> None:
@@ -104,11 +109,11 @@ class Follower:
             ledger.restart_averages()
             return
         shift = predecessor.wall_offset - self._writer.wall_offset
+        self._shown_until = predecessor.last_sign_at + shift
         for field in dataclasses.fields(Ledger):
             value = getattr(last, field.name)
             setattr(ledger, field.name, max(1.0, value + shift) if field.name.endswith("_at") else value)
-        base = last.steady.since(predecessor.window)
-        ledger.base_steps, ledger.base_seconds, ledger.base_samples, ledger.base_tokens, ledger.base_flops = base
+        ledger.base = last.steady.since(predecessor.window)
         if not self._bookmark.over:
             ledger.ended = 0
         self._writer.labels = labels._replace(**{name: getattr(self._writer.labels, name) for name in _OWN_LABELS})
@@ -119,13 +124,12 @@ class Follower:
     def _recall(self, stopping: Callable[[], bool]) -> bool:
         """Read again what has been counted, which puts the parser where it was."""
         bookmark = self._bookmark
-        if not self._tail.place.offset:
-            for block in self._tail.reread(Place(bookmark.inode, bookmark.offset, bookmark.checksum)):
-                self._fresh.recall(self._parser.feed(block))
-                if stopping():
-                    return False
-            if self._parser.format:
-                self._parser.format.facts.ended = False
+        for block in self._tail.reread(Place(bookmark.inode, bookmark.offset, bookmark.checksum)):
+            self._fresh.recall(self._parser.feed(block))
+            if stopping():
+                return False
+        if self._parser.format:
+            self._parser.format.facts.ended = False
         return True
 
     def _book(self, readings: list[Reading]) -> int:
@@ -135,7 +139,8 @@ class Follower:
             return 0
         now, account = self._clock(), self._account
         job = self._describe(self._parser.format.facts, fresh[-1][0])
-        account.open(now)
+        account.open(now, now if self._published else self._shown_until)
+        self._shown_until = 0.0
         for span, restarted in fresh:
             if restarted:
                 account.start(now)
@@ -183,6 +188,9 @@ class Follower:
             self.warn(f"no MFU; missing: {'; '.join(missing)}")
         for conflict in remarks.conflicts(self._pricing.given, facts, job, logged.batch_size):
             self.warn(conflict)
+        ledger = self._account.ledger
+        if ledger.steady.steps >= _STEPS_TO_JUDGE and ledger.steady.flops > ledger.steady_peak_flops > 0:
+            self.warn(f"the MFU {remarks.ABOVE_ONE}")
 
     def _watch(self, new_lines: int) -> None:
         now, account = self._clock(), self._account
@@ -193,15 +201,17 @@ class Follower:
         facts = self._parser.format.facts if self._parser.format else Facts()
         said_so, facts.ended = facts.ended, False
         silent = now - ledger.open_at > ledger.stall_limit_seconds
-        if said_so:
-            account.end(now)
-        elif not ledger.ended and (outcome := self._ending.outcome(now, grew=new_lines > 0, silent=silent)):
+        if ledger.ended:
+            return
+        if outcome := Outcome.FINISHED if said_so else self._ending.outcome(now, grew=new_lines > 0, silent=silent):
+            if not self._published:  # the time since its last line was no stall
+                ledger.open_at = now
             account.end(now, failed=outcome is Outcome.CRASHED)
-        self._bookmark.over = bool(ledger.ended)
+            self._bookmark.over = True
 
     def _publish(self) -> None:
         account, bookmark = self._account, self._bookmark
-        if self._tail.place.inode:
+        if self._recalled and self._tail.place.inode:
             bookmark.inode, bookmark.offset, bookmark.checksum = self._tail.place
         bookmark.line_seconds = account.line_seconds
         account.ledger.cursor = bookmark.encode()

@@ -19,12 +19,13 @@ class FreshSteps:
         self._bookmark = bookmark
         self._timeline = Timeline()
         self._recent: collections.deque[int] = collections.deque(maxlen=_REMEMBERED_READINGS)
-        self._at_head = False
+        self._at_head = True
         self._rereading = False
         self._first_line: NamedSpan | None = None
 
     def recall(self, readings: list[Reading]) -> None:
         """Take readings that a predecessor has counted."""
+        self._at_head = self._at_head and not readings
         self._recent.extend(map(fingerprint, readings))
         self._timeline.add(readings)
 

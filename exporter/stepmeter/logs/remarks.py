@@ -10,6 +10,7 @@ from stepmeter.logs.report import Report
 from stepmeter.logs.survey import count
 from stepmeter.logs.values import Facts
 
+ABOVE_ONE = "is above 1, which no device can do: check the batch, devices, model and peak"
 _NAMED = 5
 _FIGURES = {
     "batch_size": ("global batch", "--batch_size"),
@@ -73,7 +74,7 @@ def warnings(report: Report) -> Iterator[str]:
         own = f" (the log's own is {report.tally.logged_mfu:.4f})" * (report.tally.logged_mfu > 0)
         yield f"no MFU{own}; missing: {'; '.join(missing)}"
     if report.speed.mfu > 1:
-        yield impossible_mfu(report.speed.mfu)
+        yield f"an MFU of {report.speed.mfu:.3f} {ABOVE_ONE}"
     yield from conflicts(report.pricing.given, survey.format.facts, report.job, report.logged.batch_size)
     yield from _about_times(report)
     if restarts := survey.timeline.restarts:
@@ -89,10 +90,6 @@ def warnings(report: Report) -> Iterator[str]:
         yield f"skipped {count(overlong, 'line')} longer than {MAX_LINE_BYTES >> 20} MiB"
     if survey.source.cut_short:
         yield "the gzip data is cut short, and was read as far as it goes"
-
-
-def impossible_mfu(mfu: float) -> str:
-    return f"an MFU of {mfu:.3f} is above 1, which no device can do: check the batch, devices, model and peak"
 
 
 def conflicts(given: Given, facts: Facts, job: Job, logged_batch: float) -> Iterator[str]:

@@ -84,10 +84,9 @@ class LineFormat(Format):
 
     def _read(self, text: str, fact_marks: list[str]) -> Iterator[Reading]:
         for line in text.split("\n"):
-            if self.step_mark in line:
-                if reading := self._read_step(line):
-                    self.recognised, self._previous_line = True, line
-                    yield reading
+            if self.step_mark in line and (reading := self._read_step(line)):
+                self.recognised, self._previous_line = True, line
+                yield reading
             elif fact_marks and any(mark in line for mark in fact_marks):
                 self._read_fact(line)
 

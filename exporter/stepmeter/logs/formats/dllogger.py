@@ -13,6 +13,7 @@ from stepmeter.logs.values import PLAIN, Detail, Facts, Follows, Reading
 _TIME_KEYS = ("train_step_timing in s", "train_step_timing", "took")
 _EVALUATION = ("val", "eval", "test")
 _MAX_EPOCHS = 100_000
+_DECODER = json.JSONDecoder(strict=False)
 
 # A record as DLLogger spells it. This takes a fraction of the time of json.loads, which reads every other spelling.
 _RECORD = re.compile(
@@ -95,7 +96,7 @@ class DLLogger(Format):
 
     def _decode(self, prefix: str, text: str) -> _Fields:
         try:
-            record = json.JSONDecoder(strict=False).raw_decode(text.lstrip())[0]
+            record = _DECODER.raw_decode(text.lstrip())[0]
         except (ValueError, RecursionError):
             self.damaged_lines += self.recognised
             return ()

@@ -10,10 +10,7 @@ GROUPED_NUMBER = r"\d{1,30}(?:,\d{3}){0,6}(?:\.\d{1,30})?(?:[eE][-+]?\d{1,3})?"
 STEP = r"\d{1,15}"
 
 _PREFIX_CHARS = 400
-_WRITER = re.compile(
-    r"\[(?:rank|default)\d+\]|\[pod/[^\]]+\]|^\[\d+,\d+\]<|\t[\w.-]+:\d+\t|\brank=\d+\]"
-    r"|(?:^|(?<=[ \]]))\d+: |^[\w.-]+: "
-)
+_WRITER = re.compile(r"\[(?:rank|default)\d+\]|\[pod/[^\]]+\]|^\[\d+,\d+\]<|(?:^|(?<=[ \]]))\d+: |^[\w.-]+: ")
 _TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\d[ T]|[IWE]\d{4} )(\d\d):(\d\d):(\d\d)(?:[.,](\d+))?")
 _DAY_SECONDS = 86_400
 

@@ -14,7 +14,9 @@ _STEP = re.compile(rf"""["'](?:global_step(?:\\?/max_steps)?|iteration){_VALUE}(
 _ELAPSED = re.compile(rf"elapsed_time{_VALUE}((?:\d{{1,9}}[dhms] ?){{1,4}})")
 _OTHER_RECORD = re.compile(r"""["'](?:eval_\w{1,80}|train_runtime)["']""")
 _LOSS = re.compile(r"""["']loss["']""")
-_RESUMED = re.compile(rf"Continuing training from global step ({STEP})|resume_from_checkpoint.{{1,400}}?-({STEP})\b")
+_RESUMED = re.compile(
+    rf"Continuing training from global step ({STEP})|resume_from_checkpoint\W{{1,6}}[^\s,]{{0,400}}-({STEP})\b(?!-)"
+)
 _UNIT_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 _SPEED_ROUNDING = 5e-7
 

@@ -61,7 +61,7 @@ class TrainerState(Format):
             self.facts.tokens_per_step = tokens / step
         if not elapsed > 0:
             return None
-        if "train_loss" not in record and "train_samples_per_second" not in record:
+        if "loss" in record:
             self._timed_records += 1
             self.method = "differences of train_runtime"
             first = self._timed_records == 1 and len(self._losses) <= 2
