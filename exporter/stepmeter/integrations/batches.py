@@ -1,5 +1,7 @@
 """Reads a batch's size from its shapes, and its padding and documents without waiting for a device."""
 
+import math
+from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +14,7 @@ INPUT_KEYS = ("idx", "ids", "input", "inputs", "x", "src", "text", "pixel_values
 """Names that say only that a tensor is the model's input."""
 OFFSET_KEYS = ("cu_seq_lens_q", "cu_seqlens")
 POSITION_KEYS = ("text_position_ids", "position_ids")
+_PACKING_KEYS = frozenset({*OFFSET_KEYS, *POSITION_KEYS, "doc_lens"})
 
 
 def count_batch(batch: Any) -> Counts:
@@ -19,8 +22,10 @@ def count_batch(batch: Any) -> Counts:
 
     A count that lies in a tensor on an accelerator is returned as a tensor there, which the Meter reads later.
     """
-    if isinstance(batch, (dict, Mapping)):
+    if isinstance(batch, dict):
         return _count_mapping(batch)
+    if isinstance(batch, Mapping):
+        return _count_mapping(batch.data if isinstance(batch, UserDict) else batch)
     if isinstance(batch, (tuple, list)):
         if not batch or (len(batch) > 1 and _is_collection(batch[0]) and type(batch[0]) is type(batch[1])):
             return {}  # several batches, or samples that were never collated
@@ -59,21 +64,19 @@ def _count_mapping(batch: Mapping[str, Any]) -> Counts:
 
 
 def _count_tokens(shape: Any, batch: Mapping[str, Any]) -> Counts:
-    tokens = 1
-    for size in shape:
-        tokens *= size
-    counts: Counts = {"tokens": tokens}
+    tokens = math.prod(shape)
+    counts: Counts = {"tokens": tokens, "samples": shape[0] if len(shape) > 1 else 1, "seq_len": shape[-1]}
     mask = batch.get("attention_mask")
-    masked = mask is not None and getattr(mask, "shape", None) == shape
+    masked = getattr(mask, "shape", None) == shape
     if masked and _is_readable(mask):
-        counts["padding"] = count_zeros(mask)
+        counts["padding"] = tokens - count_kept(mask)
+    if _PACKING_KEYS.isdisjoint(batch):
+        return counts
     lengths = _stated_lengths(batch)
     if lengths is None and not masked:  # beside a mask, attention spans the row whatever the positions are
         lengths = _lengths_by_position(shape, batch)
-    if lengths is None:
-        counts["samples"] = shape[0] if len(shape) > 1 else 1
-        counts["seq_len"] = shape[-1]
-    else:
+    if lengths is not None:
+        del counts["samples"], counts["seq_len"]
         counts["lengths"] = [length for length in lengths.tolist() if length] if lengths.is_cpu else lengths
     return counts
 
@@ -84,14 +87,13 @@ def _count_rollout(batch: Mapping[str, Any]) -> Counts:
     counts: Counts = {"tokens": rows * length, "samples": rows, "seq_len": length}
     masks = batch.get("prompt_mask"), batch.get("completion_mask")
     if all(map(_is_readable, masks)):
-        counts["padding"] = sum(map(count_zeros, masks))
+        counts["padding"] = rows * length - sum(map(count_kept, masks))
     return counts
 
 
-def count_zeros(mask: Any) -> Any:
-    """How many entries of a torch tensor are zero: a number, or a tensor on its accelerator."""
-    kept = mask.count_nonzero()
-    return mask.numel() - (kept.item() if mask.is_cpu else kept)
+def count_kept(mask: Any) -> Any:
+    """How many entries of a torch tensor are not zero: a number, or a tensor on its accelerator."""
+    return mask.count_nonzero().item() if mask.is_cpu else mask.count_nonzero()
 
 
 def _is_readable(tensor: Any) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 from torch.compiler import is_compiling
@@ -11,8 +12,10 @@ from torch.compiler import is_compiling
 from stepmeter.dynamo import hide
 from stepmeter.hook.lifecycle import is_failure
 from stepmeter.hook.meter import Meter
+from stepmeter.integrations.batches import Counts
 from stepmeter.integrations.parallel import shared_by
-from stepmeter.integrations.session import Counter, Session, checked, harmless, restored
+from stepmeter.integrations.session import Counter, Session, checked, harmless, has_price, restored
+from stepmeter.records import Price
 
 if "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules:
     from pytorch_lightning import Callback
@@ -26,6 +29,8 @@ __all__ = ["StepmeterCallback"]
 
 # Our entry in a checkpoint. As a callback's state, it would bring a warning to whoever resumes without the callback.
 STATE_KEY = "stepmeter"
+# Lightning opens a profiler section for each hook of each callback, but skips one that is None.
+IDLE_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
 
 
 class StepmeterCallback(Callback):  # type: ignore[misc]
@@ -40,17 +45,22 @@ class StepmeterCallback(Callback):  # type: ignore[misc]
         self._given = checked(arguments, count)
         self._count = count
         self._session: Session | None = None
+        for name in IDLE_HOOKS:
+            if getattr(type(self), name) is getattr(Callback, name):
+                setattr(self, name, None)
         self._validation = contextlib.ExitStack()
         self._undo = contextlib.ExitStack()
         self._progress: dict[str, float] = {}
         self._steps = 0
+        self._counts: Counts = {}
         self._world_size = 1
+        self._module_has_flops = False
         self._seen_global_step = 0
         self._draws: _Draws | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         stacks = {"_validation": contextlib.ExitStack(), "_undo": contextlib.ExitStack()}
-        return {**vars(self), **stacks, "meter": None, "_session": None, "_draws": None}
+        return {**vars(self), **stacks, "meter": None, "_session": None, "_draws": None, "_counts": {}}
 
     @harmless
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -60,11 +70,17 @@ class StepmeterCallback(Callback):  # type: ignore[misc]
         self._seen_global_step = trainer.global_step
         start = {"start_step": trainer.global_step, **(self._progress if trainer.global_step else {})}
         self._steps = int(start["start_step"])
-        self._session = session = Session(self._given, {**_found_in(trainer, pl_module), **start}, self._count)
+        found = _found_in(trainer, pl_module) | start
+        draws_itself = "dataloader_iter" in inspect.signature(pl_module.training_step).parameters
+        # A module's `flops_per_batch` is one device's, so it is the whole model's only where no ranks share a batch.
+        is_whole = found.get("shared_by", 1) == 1 and not draws_itself
+        self._module_has_flops = is_whole and hasattr(pl_module, "flops_per_batch") and not has_price(self._given)
+        if self._module_has_flops:
+            found["flops_per_token"] = Price("flops_per_batch")
+        self._session = session = Session(self._given, found, self._count)
         self.meter = session.meter
         session.pause_in(trainer, "save_checkpoint", "checkpoint")
         self._world_size = trainer.world_size or 1
-        draws_itself = "dataloader_iter" in inspect.signature(pl_module.training_step).parameters
         self._draws = _Draws(trainer.fit_loop, session) if draws_itself else None
         _time_fetches(trainer.fit_loop.epoch_loop, session, self._draws)
         if not pl_module.automatic_optimization:
@@ -74,7 +90,7 @@ class StepmeterCallback(Callback):  # type: ignore[misc]
         if session := self._session:
             session.switch("forward")
             if not self._draws:
-                session.add(session.measure(batch))
+                self._counts = session.measure(batch)  # now, since `training_step` may take the batch apart
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         if not is_compiling() and (session := self._session):
@@ -84,11 +100,15 @@ class StepmeterCallback(Callback):  # type: ignore[misc]
         if session := self._session:
             if self._draws:
                 self._draws.count_last()
+            elif self._module_has_flops and isinstance(flops := getattr(pl_module, "flops_per_batch", None), Real):
+                session.add({"flops": flops, **self._counts})
+            else:
+                session.add(self._counts)
             # Lightning counts each optimizer's step. However many stepped on this batch, it is one step of training.
             if (global_step := trainer.global_step) != self._seen_global_step:
                 self._seen_global_step = global_step
                 self._steps += 1
-                session.meter.step()
+                session.step()
             else:
                 session.switch(None)
 

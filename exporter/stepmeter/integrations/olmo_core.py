@@ -9,8 +9,8 @@ from olmo_core.train.callbacks import Callback, CheckpointerCallback, EvaluatorC
 
 from stepmeter.hook.lifecycle import is_failure
 from stepmeter.hook.meter import Meter
-from stepmeter.integrations.batches import Counts, count_zeros
-from stepmeter.integrations.session import Session, checked, harmless
+from stepmeter.integrations.batches import Counts, count_kept
+from stepmeter.integrations.session import Session, checked, harmless, has_price
 from stepmeter.records import Price
 
 __all__ = ["StepmeterCallback"]
@@ -67,7 +67,7 @@ class StepmeterCallback(Callback):  # type: ignore[misc]
         if self is not next(each for each in trainer.callbacks.values() if isinstance(each, StepmeterCallback)):
             return
         found = _found_in(trainer)
-        if not given.keys() & {"model", "flops_per_token", "flops_per_sample"}:
+        if not has_price(given):
             found["flops_per_token"] = _own_price(trainer.train_module, found["model"])
         self._session = session = Session(given, found)
         self.meter = session.meter
@@ -92,7 +92,7 @@ class StepmeterCallback(Callback):  # type: ignore[misc]
             session.switch("forward")
             self._counts = counts = session.measure(batch)  # now, since the train module takes the batch apart
             if self._pad_token_id is not None and "padding" not in counts and "input_ids" in batch:
-                counts["padding"] = count_zeros(batch["input_ids"] != self._pad_token_id)
+                counts["padding"] = count_kept(batch["input_ids"] == self._pad_token_id)
 
     def pre_optim_step(self) -> None:
         if session := self._session:
@@ -104,7 +104,7 @@ class StepmeterCallback(Callback):  # type: ignore[misc]
         if session := self._session:
             if self._trained:
                 self._trained = False
-                session.meter.step()
+                session.step()
             else:  # one of `steps_to_skip`
                 session.switch(None)
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 from stepmeter.errors import StepmeterError
 from stepmeter.flops.pricing import price_model
+from stepmeter.hook.counts import Batch
 from stepmeter.hook.meter import Meter
 from stepmeter.hook.notices import Notices
 from stepmeter.hook.parts import PassTimer
@@ -55,6 +56,11 @@ def checked(arguments: Mapping[str, Any], count: Counter | None = None) -> dict[
     return given
 
 
+def has_price(given: Mapping[str, Any]) -> bool:
+    """Whether the user has said what the model costs, which beats whatever the framework says."""
+    return any(name in given for name in ("model", "example_batch", "flops_per_token", "flops_per_sample"))
+
+
 def restored(progress: Any) -> dict[str, float]:
     """The start values in what a checkpoint holds, which may be anything."""
     names = ("start_step", "start_tokens", "start_flops")
@@ -70,7 +76,8 @@ class Session:
         self.meter = Meter(**{**found, **given})
         self.switch = self.meter._switch
         self._enabled = not disabled()
-        self._count = count or count_batch
+        self._count = count
+        self._held: Counts = {}
         self._notices = Notices()
         self._wrappers = Wrappers()
         self._passes = PassTimer(self.switch)
@@ -88,18 +95,31 @@ class Session:
 
     def measure(self, batch: Any) -> Counts:
         try:
-            return dict(self._count(batch)) if self._enabled else {}
+            if self._count is None:
+                return count_batch(batch) if self._enabled else {}
+            counts = dict(self._count(batch))
+            Batch(**counts)  # refuses an unknown keyword
         except Exception as error:
             self.warn(f"a batch could not be counted, and is left out: {type(error).__name__}: {error}", "count")
             return {}
+        return counts
 
     def add(self, counts: Counts) -> None:
-        if "tokens" not in counts and self._count is count_batch:
+        """Count a micro-batch. Those of one length are summed and go in with their step, the Meter's fastest call."""
+        if "tokens" not in counts and self._count is None:
             self.warn("a batch shows no token ids, so no tokens are exported. To count them, pass count=")
-        try:
-            self.meter.add(**counts)
-        except TypeError as error:
-            self.warn(f"count= must return keywords of Meter.add: {error}", "count")
+        held, self._held = self._held, counts
+        if not held:
+            return
+        is_like = self._count is None and held.keys() == counts.keys() and "lengths" not in held
+        if is_like and held.get("seq_len") == counts.get("seq_len"):
+            self._held = {name: value if name == "seq_len" else value + held[name] for name, value in counts.items()}
+        else:
+            self.meter.add(**held)
+
+    def step(self) -> None:
+        counts, self._held = self._held, {}
+        self.meter.step(**counts)
 
     def wrap(self, owner: Any, name: str, around: Around, loss: str | None = None) -> None:
         """Wrap a method until the session ends. `loss` says what goes unseen if this version lacks the method."""
@@ -115,7 +135,7 @@ class Session:
 
         self.wrap(owner, name, paused, f"{kind} time counts as training")
 
-    def time_as(self, owner: Any, name: str, part: str) -> None:
+    def time_as(self, owner: Any, name: str, part: str, loss: str | None = None) -> None:
         """Give every call of a method to one part of the step."""
 
         def timed(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -125,7 +145,7 @@ class Session:
             finally:
                 self.switch(resumed)
 
-        self.wrap(owner, name, timed)
+        self.wrap(owner, name, timed, loss)
 
     def progress(self, step: int, world_size: int) -> dict[str, float]:
         """The Meter's arguments for a resume from that step, as plain numbers for a checkpoint.

@@ -4,6 +4,7 @@ The Trainer shows a callback neither its batches nor the start of an eval or a s
 of that one Trainer object are wrapped. Nothing is put on the model.
 """
 
+import contextlib
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +18,7 @@ from stepmeter.integrations.batches import Counts
 from stepmeter.integrations.log_fields import log_fields
 from stepmeter.integrations.parallel import local_devices, shared_by
 from stepmeter.integrations.session import Counter, Session, checked, harmless, restored
+from stepmeter.integrations.wrappers import Wrappers
 
 __all__ = ["StepmeterCallback", "attach"]
 
@@ -52,7 +54,6 @@ class StepmeterCallback(TrainerCallback):  # type: ignore[misc]
         self._count = count
         self._seq_length = seq_length
         self._session: Session | None = None
-        self._uncounted: Counts | None = None
         self._sequence_shards = 1
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,7 +77,7 @@ class StepmeterCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if session := self._session:
-            session.meter.step()
+            session.step()
 
     @harmless
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **_: Any) -> None:
@@ -98,23 +99,18 @@ class StepmeterCallback(TrainerCallback):  # type: ignore[misc]
     def _watch(self, trainer: Trainer, session: Session) -> None:
         switch = session.switch
 
-        def fetch(method: Callable[..., Any], /, batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-            return method(session.meter.batches(batches), *args, **kwargs)
-
         def train(method: Callable[..., Any], /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             switch("forward")
             counts = session.measure(inputs)  # now, since context parallelism splits the tensors in place
-            self._uncounted = None if "tokens" in counts else counts
-            loss = method(model, inputs, *args, **kwargs)
-            self._uncounted = None
-            session.add(self._whole(counts))
+            if "tokens" in counts and self._sequence_shards == 1:
+                loss = method(model, inputs, *args, **kwargs)
+            else:
+                with _counting_in_loss(trainer, session, counts):
+                    loss = method(model, inputs, *args, **kwargs)
+                counts = self._whole(counts)
+            session.add(counts)
             switch("optimizer")  # the Trainer clips the gradients before it tells of the optimizer
             return loss
-
-        def compute(method: Callable[..., Any], /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._uncounted is not None:  # an online trainer, such as GRPO's, has made its tokens by now
-                self._uncounted.update(session.measure(inputs))
-            return method(model, inputs, *args, **kwargs)
 
         def save(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             _store_progress(trainer, session)
@@ -127,9 +123,8 @@ class StepmeterCallback(TrainerCallback):  # type: ignore[misc]
                 self._end(is_failure(error))
                 raise
 
-        session.wrap(trainer, "get_batch_samples", fetch, "the wait for data is not timed")
+        session.time_as(trainer, "get_batch_samples", "data", "the wait for data is not timed")
         session.wrap(trainer, "training_step", train, "no tokens are counted")
-        session.wrap(trainer, "compute_loss", compute)
         session.wrap(trainer, "_run_epoch", run_epoch)  # without it, a failure shows when the process exits
         session.wrap(trainer, "_save_checkpoint", save)
         for name in ("_save_checkpoint", "save_model"):
@@ -165,6 +160,23 @@ class StepmeterCallback(TrainerCallback):  # type: ignore[misc]
                 f"{', '.join(missing)} will miss tgs, throughput(TFLOP/s/GPU) and MFU, since the Trainer calls its "
                 "report_to loggers first. Use stepmeter.integrations.transformers.attach(trainer)",
             )
+
+
+@contextlib.contextmanager
+def _counting_in_loss(trainer: Trainer, session: Session, counts: Counts) -> Iterator[None]:
+    """An online trainer, such as GRPO's, is fed prompts. Its tokens exist only by the time of the loss."""
+
+    def compute(method: Callable[..., Any], /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if "tokens" not in counts:
+            counts.update(session.measure(inputs))
+        return method(model, inputs, *args, **kwargs)
+
+    wrappers = Wrappers()
+    wrappers.place(trainer, "compute_loss", compute)
+    try:
+        yield
+    finally:
+        wrappers.remove()
 
 
 def _calling_trainer(callback: StepmeterCallback) -> Trainer | None:
