@@ -13,7 +13,7 @@ groups:
         expr: vector(0.018)
       # How long a large drop must last. Smaller drops and slower steps take longer.
       - record: setting:stepmeter_regression_evidence:seconds
-        expr: vector(260)
+        expr: vector(245)
       # The lowest acceptable MFU of any run. 0 switches the floor off.
       - record: setting:stepmeter_mfu_floor:ratio
         expr: vector(0)
@@ -25,9 +25,9 @@ groups:
         expr: vector(600)
       - record: setting:stepmeter_stall_in_pause:seconds
         expr: vector(1800)
-      # The share of a step by which one rank's own work may exceed its peers'.
+      # The share of a step by which one part of a rank's work may exceed its peers'.
       - record: setting:stepmeter_straggler:ratio
-        expr: vector(0.1)
+        expr: vector(0.04)
       # The share of training time that a run may wait for data.
       - record: setting:stepmeter_data_wait:ratio
         expr: vector(0.1)
@@ -61,7 +61,7 @@ groups:
           max by (cluster, namespace, user, run) (
             last_over_time(stepmeter_world_size[3m])
             and ignoring (state) rank:stepmeter_state:info{state!~"finished|crashed"}
-            or stepmeter_world_size unless on (cluster, namespace, user, run) stepmeter_state{state="training"}
+            or stepmeter_world_size unless on (cluster, namespace, user, run) run:stepmeter_ranks:count
           )
       - record: run:stepmeter_devices:sum
         expr: |
@@ -174,43 +174,59 @@ groups:
       - record: rank:stepmeter_part:ratio
         expr: |
           sum by (cluster, namespace, user, run, rank, host, part) (
-            rate(stepmeter_part_seconds_total{part=~"forward|backward|optimizer"}[10m])
+            rate(stepmeter_part_seconds_total{part!="data"}[10m])
             or label_replace(rate(stepmeter_data_wait_seconds_total[10m]), "part", "data", "", "")
-            or label_replace(
-              rate(stepmeter_steady_seconds_total[10m]) - sum without (part) (rate(stepmeter_part_seconds_total[10m])),
-              "part", "other", "", ""
-            )
           )
-          / ignoring (part) group_left () sum by (cluster, namespace, user, run, rank, host) (
-            rate(stepmeter_steady_seconds_total[10m]) > 0
-            and ignoring (state) rank:stepmeter_state:info{state!~"finished|crashed"}
-          )
-      # What the median rank does not spend there. Of two ranks the median is half way, so the gap is doubled.
-      - record: rank:stepmeter_part_excess:ratio
+          / ignoring (part) group_left ()
+            (sum by (cluster, namespace, user, run, rank, host) (rate(stepmeter_steady_seconds_total[10m])) > 0)
+      - record: rank:stepmeter_part:ratio
+        expr: 1 - sum without (part) (rank:stepmeter_part:ratio{part!="other"})
+        labels:
+          part: other
+      # A typical rank, a little to the fast side of the median, so that one slow host of two stands out.
+      - record: run:stepmeter_part:typical
         expr: |
-          (
-            rank:stepmeter_part:ratio
-            - ignoring (rank, host) group_left () quantile without (rank, host) (0.5, rank:stepmeter_part:ratio)
-          )
-          * ignoring (rank, host) group_left () (1 + (count without (rank, host) (rank:stepmeter_part:ratio) == bool 2))
-      # All of a rank's own work, or its wait for data alone: where the others' wait is not timed, it hides in theirs.
+          quantile without (rank, host) (0.4, rank:stepmeter_part:ratio{part!="wait"})
+          or quantile without (rank, host) (0.6, rank:stepmeter_part:ratio{part="wait"})
+      # Of two ranks, that lies 0.6 of their gap from the slower.
+      - record: run:stepmeter_part_gap:factor
+        expr: 1 / (1 - 0.4 * (run:stepmeter_live_ranks:count == bool 2))
+      # How much less a rank waits for the others, or how much more for data, which sharded peers wait out in `forward`.
       - record: rank:stepmeter_straggler:ratio
         expr: |
-          sum without (part) (rank:stepmeter_part_excess:ratio{part="data"})
-          > sum without (part) (rank:stepmeter_part_excess:ratio)
-          or sum without (part) (rank:stepmeter_part_excess:ratio)
-      # The worst rank of a run, and its worst part. A rank that has been named stays so while it straggles.
+          max without (part) (
+            run:stepmeter_part:typical - ignoring (rank, host) group_right () rank:stepmeter_part:ratio{part="wait"}
+            or rank:stepmeter_part:ratio{part="data"} - ignoring (rank, host) group_left () run:stepmeter_part:typical
+          )
+          * ignoring (rank, host) group_left () run:stepmeter_part_gap:factor
+      # The least excess that counts: the setting, and 12% of the part. One rank usually does the logging, in `other`.
+      - record: run:stepmeter_part_excess:limit
+        expr: |
+          2.5 * scalar(setting:stepmeter_straggler:ratio) + 0 * run:stepmeter_part:typical{part="other"}
+          or clamp_min(0.12 * run:stepmeter_part:typical{part!="wait"}, scalar(setting:stepmeter_straggler:ratio))
+      # A long part may be a victim's, so half of its excess must show in the figure above.
+      - record: rank:stepmeter_slow_part:ratio
+        expr: |
+          label_replace(
+            (
+              (
+                rank:stepmeter_part:ratio{part!="wait"} > ignoring (rank, host) group_left () (
+                  run:stepmeter_part:typical
+                  + run:stepmeter_part_excess:limit / ignoring (part) group_left () run:stepmeter_part_gap:factor
+                )
+              )
+              - ignoring (rank, host) group_left () run:stepmeter_part:typical
+            )
+            * ignoring (rank, host, part) group_left () run:stepmeter_part_gap:factor
+            <= ignoring (part) group_left () 2 * rank:stepmeter_straggler:ratio,
+            "cause", "$1", "part", "(.*)"
+          )
+      # The worst of each run. Once named, a rank stays so while it straggles.
       - record: run:stepmeter_straggler:ratio
         expr: |
-          (
-            rank:stepmeter_straggler:ratio > scalar(setting:stepmeter_straggler:ratio)
-            and ignoring (cause) run:stepmeter_straggler:ratio
-            or on (cluster, namespace, user, run) topk by (cluster, namespace, user, run) (
-              1, rank:stepmeter_straggler:ratio > scalar(setting:stepmeter_straggler:ratio)
-            )
-          )
-          + ignoring (part, cause) group_left (cause) 0 * label_replace(
-            topk without (part) (1, rank:stepmeter_part_excess:ratio), "cause", "$1", "part", "(.*)"
+          sum without (part) (
+            rank:stepmeter_slow_part:ratio and ignoring (part) run:stepmeter_straggler:ratio
+            or on (cluster, namespace, user, run) topk by (cluster, namespace, user, run) (1, rank:stepmeter_slow_part:ratio)
           )
 
       # ---- Regression. A run's `speed` is its MFU in one minute or, where that is unknown, a rank's tokens/s. ----
@@ -226,12 +242,26 @@ groups:
               unless on (cluster, namespace, user, run, rank, instance) stepmeter_state{state=~"warmup|finished|crashed"} == 1
             )
           ))
-          or on (cluster, namespace, user, run) (run:stepmeter_convention:count and on (cluster, namespace, user, run) run:stepmeter_steady_steps:increase1m)
+          or on (cluster, namespace, user, run) (
+            run:stepmeter_convention:count and on (cluster, namespace, user, run) run:stepmeter_steady_steps:increase1m
+          )
           or on (cluster, namespace, user, run) 0 * run:stepmeter_steady_steps:increase1m
       - record: run:stepmeter_world_size:info
         expr: |
           count_values by (cluster, namespace, user, run) ("world_size", run:stepmeter_world_size:max)
-          or on (cluster, namespace, user, run) (run:stepmeter_world_size:info and on (cluster, namespace, user, run) run:stepmeter_steady_steps:increase1m)
+          or on (cluster, namespace, user, run) (
+            run:stepmeter_world_size:info and on (cluster, namespace, user, run) run:stepmeter_steady_steps:increase1m
+          )
+          or on (cluster, namespace, user, run) 0 * run:stepmeter_steady_steps:increase1m + 1
+      # A default run name comes back with the next experiment, and another model is no regression.
+      - record: run:stepmeter_model:info
+        expr: |
+          count_values by (cluster, namespace, user, run) (
+            "parameters", max by (cluster, namespace, user, run) (stepmeter_model_parameters{kind="total"})
+          )
+          or on (cluster, namespace, user, run) (
+            run:stepmeter_model:info and on (cluster, namespace, user, run) run:stepmeter_steady_steps:increase1m
+          )
           or on (cluster, namespace, user, run) 0 * run:stepmeter_steady_steps:increase1m + 1
       # Ranks that the run has had and now lacks. The rest need not be as fast as the whole was.
       - record: run:stepmeter_lost_ranks:count
@@ -272,6 +302,7 @@ groups:
         expr: |
           run:stepmeter_speed:rate1m
           * on (cluster, namespace, user, run) group_left (world_size) run:stepmeter_world_size:info
+          * on (cluster, namespace, user, run) group_left (parameters) run:stepmeter_model:info
           + on (cluster, namespace, user, run) group_left (precision, attention, baseline)
             0 * run:stepmeter_convention:count
       # When the run's current configuration last made a step. It bridges 25 minutes between two starts, and ends
@@ -300,11 +331,16 @@ groups:
             or run:stepmeter_speed:recent
           )
           and run:stepmeter_watched:timestamp
-      # The setting covers a spread of up to about 2.5% from minute to minute.
+      # A minute counts for less if it holds one step or part of one, and for nothing if it holds none.
+      - record: run:stepmeter_minute_weight:ratio
+        expr: clamp_max(run:stepmeter_steady_steps:increase1m / 1.4, 1)
+      # The setting covers a spread of 2.5% from minute to minute, or 3% where every minute counts for less.
       - record: run:stepmeter_regression_tolerance:ratio
         expr: |
           clamp_min(
-            1.5 * last_over_time(run:stepmeter_speed_spread:ratio[15m]) - 0.02 and run:stepmeter_speed:baseline,
+            1.5 * last_over_time(run:stepmeter_speed_spread:ratio[15m])
+            * on (cluster, namespace, user, run) group_left () sqrt(max_over_time(run:stepmeter_minute_weight:ratio[30m]))
+            - 0.02,
             scalar(setting:stepmeter_regression_tolerance:ratio)
           )
       # This minute's drop in tolerances. The cap keeps one very slow step from counting for more than a minute.
@@ -313,18 +349,18 @@ groups:
           clamp(
             (1 - run:stepmeter_configured_speed:rate1m / run:stepmeter_speed:baseline)
             / run:stepmeter_regression_tolerance:ratio,
-            -3, 3
+            -2.5, 2.5
           )
       # A cumulative sum (CUSUM) from 0 to 1. A drop above one tolerance adds to it and anything less takes from it;
-      # in a regression the level is 0.6. A minute weighs less if it holds one step or part of one, and nothing if none.
+      # in a regression that level is 0.6.
       - record: run:stepmeter_regression:score
         expr: |
           clamp(
             run:stepmeter_regression:score
-            + (run:stepmeter_drop:tolerances - (0.6 * run:stepmeter_regressed:info or 0 * run:stepmeter_speed:baseline + 1))
+            + (run:stepmeter_drop:tolerances - 0.6 * run:stepmeter_regressed:info or run:stepmeter_drop:tolerances - 1)
               * clamp_max(time() - timestamp(run:stepmeter_regression:score), 60)
-              / (2 * scalar(setting:stepmeter_regression_evidence:seconds))
-              * on (cluster, namespace, user, run) group_left () clamp_max(run:stepmeter_steady_steps:increase1m / 1.2, 1),
+              / (1.5 * scalar(setting:stepmeter_regression_evidence:seconds))
+              * on (cluster, namespace, user, run) group_left () run:stepmeter_minute_weight:ratio,
             0, 1
           )
           or (run:stepmeter_regression:score and run:stepmeter_watched:timestamp)
@@ -589,7 +625,7 @@ groups:
               / quantile_over_time(0.5, run:stepmeter_healthy_speed:rate1m[6h]) - 1
               and count_over_time(run:stepmeter_healthy_speed:rate1m[6h]) >= 20
             )
-            or last_over_time(run:stepmeter_speed_spread:ratio[7d])
+            or last_over_time(run:stepmeter_speed_spread:ratio[15m])
           )
           and run:stepmeter_watched:timestamp
       - record: run:stepmeter_slow_spells:median1d

@@ -28,16 +28,16 @@ def regression(ends=(inf, inf), **labels):
     return Spell("MFURegression", (35, 37), ends, tuple(labels.items()))
 
 
-def straggler(rank, cause):
-    return Spell("Straggler", (27, 33), labels=(("rank", str(rank)), ("host", f"node{rank}"), ("cause", cause)))
+def straggler(rank, cause, starts=(26, 33)):
+    return Spell("Straggler", starts, labels=(("rank", str(rank)), ("host", f"node{rank}"), ("cause", cause)))
 
 
-def slowed(part, size=2, waits_in="wait"):
-    """From minute 10 the last rank spends a fifth of a step more in one part, and the rest wait for it."""
+def slowed(part, size=2, waits_in="wait", by=0.2):
+    """From minute 10 the last rank spends that share of a step more in one part, and the rest wait for it."""
 
     def timeline(longer):
-        shares = EVEN | {longer: EVEN.get(longer, 0) + 0.2}
-        return {0: EVEN, 10: {name: shares[name] / 1.2 for name in EVEN}}
+        shares = EVEN | {longer: EVEN.get(longer, 0) + by}
+        return {0: EVEN, 10: {name: shares[name] / (1 + by) for name in EVEN}}
 
     return {"size": size, "parts": timeline(waits_in), "last": {"parts": timeline(part)}}
 
@@ -73,6 +73,7 @@ CASES = {
     "restarts larger": (restarted(size=3), []),
     "restarts smaller": (restarted(size=1), []),
     "restarts in fp8": (restarted(info={"precision": "fp8"}), []),
+    "restarts with another model": (restarted(parameters=200_000), []),
     "restarts causal": (restarted(info={"attention": "causal"}), []),
     "drops and is accepted": (restarted(mfu=0.36, info={"baseline": "2"}), [regression((46, 48))]),
     "shares its name": (
@@ -152,6 +153,9 @@ CASES = {
     # Stragglers.
     "straggles in data": ([slowed("data")], [straggler(1, "data")]),
     "straggles in forward": ([slowed("forward")], [straggler(1, "forward")]),
+    "straggles by a fifth of forward": ([slowed("forward", by=0.06)], [straggler(1, "forward", (32, 34))]),
+    "straggles by a tenth of backward": ([slowed("backward", by=0.06)], []),
+    "logs on one rank": ([slowed("other", by=0.08)], []),
     "straggles in backward": ([slowed("backward", size=4)], [straggler(3, "backward")]),
     "straggles between parts": ([slowed("other", size=3)], [straggler(2, "other")]),
     "straggles in data, sharded": ([slowed("data", waits_in="forward")], [straggler(1, "data")]),

@@ -29,6 +29,7 @@ class Rank:
     tokens_per_second: dict = field(default_factory=lambda: {0: 1000})
     parts: dict = field(default_factory=lambda: {0: {"data": 0.01}})
     devices: int = 1
+    parameters: int = 150_000
     labels: dict = field(default_factory=dict)
     info: dict = field(default_factory=dict)
     only: tuple = ()
@@ -77,7 +78,7 @@ class Rank:
             yield "world_size", {}, self.world_size
             yield "devices", {}, self.devices
             yield "progress_tokens", {}, tokens
-            yield "model_parameters", {"kind": "total"}, 150_000
+            yield "model_parameters", {"kind": "total"}, self.parameters
             yield "model_parameters", {"kind": "non_embedding"}, 100_000
             if last_step:
                 yield "tokens_per_second", {}, 0 if state == "stalled" else at(self.tokens_per_second, minute)[1]
