@@ -1,4 +1,4 @@
-# Finds the sidecars that run with --targets.dir=/shared/stepmeter/targets.
+# Finds the sidecars whose --targets.file is in /shared/stepmeter/targets.
 global:
   scrape_interval: 15s
 scrape_configs:

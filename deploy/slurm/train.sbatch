@@ -20,7 +20,8 @@ on_each_node() {
     STEPMETER_DIR=$(mktemp -d /dev/shm/stepmeter-job.XXXXXX) && export STEPMETER_DIR
     # Port 0 is any free one, so jobs can share a node. The last scrape must fit into Slurm's KillWait, 30 s by default.
     stepmeter serve --web.listen-address=:0 --web.last-scrape=20 \
-        --targets.dir="$STEPMETER_TARGETS" --targets.label="user=$SLURM_JOB_USER" &
+        --targets.file="$STEPMETER_TARGETS/$SLURM_JOB_ID-$SLURMD_NODENAME.json" \
+        --targets.label="user=$SLURM_JOB_USER" &
     local sidecar=$!
     trap : TERM # scancel and the time limit signal every process; stay to tidy up
 
@@ -33,6 +34,8 @@ on_each_node() {
     rm -rf "$STEPMETER_DIR"
     return "$status" # the trainer's, whatever became of the sidecar
 }
-export -f on_each_node
 
-srun --kill-on-bad-exit bash -c 'on_each_node "$@"' bash "$@"
+# Each sidecar removes its own target file, unless it is killed or its node fails.
+trap 'rm -f "$STEPMETER_TARGETS/$SLURM_JOB_ID"-*.json' EXIT
+trap : TERM
+srun --kill-on-bad-exit bash -c "$(declare -f on_each_node)"'; on_each_node "$@"' bash "$@"

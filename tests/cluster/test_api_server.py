@@ -118,7 +118,7 @@ def test_every_variant_installs_upgrades_and_uninstalls(cluster):
 @pytest.mark.usefixtures("operator")
 def test_the_strict_check_refuses_a_misspelt_field(cluster):
     monitor = of_kind("PodMonitor", render("--set=podMonitor.enabled=true,podMonitor.endpoint.shceme=https"))
-    with pytest.raises(CommandError, match="unknown field.*shceme"):
+    with pytest.raises(CommandError, match=r"unknown field.*shceme"):
         cluster.admit(monitor)
 
 
@@ -204,6 +204,16 @@ class TestInjection:
         (admitted,) = cluster.admit(pod(LABEL, containers=[trainer]))
         assert names(admitted["spec"]["initContainers"]) == ["stepmeter"]
         assert admitted["status"]["qosClass"] == "Guaranteed"
+
+    def test_a_pod_with_a_full_budget_of_its_own_is_still_admitted(self, cluster):
+        budget = {"requests": {"cpu": 8, "memory": "8Gi"}, "limits": {"cpu": 8, "memory": "8Gi"}}
+        (admitted,) = cluster.admit(pod(LABEL, resources=budget, containers=[container(resources=budget)]))
+        assert names(admitted["spec"]["initContainers"]) == ["stepmeter"]
+        assert admitted["status"]["qosClass"] == "Guaranteed"
+
+    def test_a_pod_on_the_hosts_network_takes_the_port_there(self, cluster):
+        (admitted,) = cluster.admit(pod(LABEL, "monitoring", hostNetwork=True))
+        assert admitted["spec"]["initContainers"][0]["ports"][0]["hostPort"] == 19464
 
     def test_a_pod_of_many_containers_is_within_the_policys_budget(self, cluster):
         env = [{"name": f"VARIABLE_{index}", "value": "x"} for index in range(200)]

@@ -17,11 +17,11 @@ _EVERY_INTERFACE = ("", "0.0.0.0", "::")
 def configure(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("Prometheus's file discovery")
     group.add_argument(
-        "--targets.dir",
-        dest="targets_dir",
-        type=_folder,
-        metavar="DIR",
-        help="keep a target file for this sidecar in DIR for as long as it has ranks to show",
+        "--targets.file",
+        dest="targets_file",
+        type=_file,
+        metavar="FILE.json",
+        help="keep this target file, one for each sidecar, for as long as there are ranks to show",
     )
     group.add_argument(
         "--targets.address",
@@ -45,18 +45,18 @@ def start(
     args: argparse.Namespace, folder: RankFolder, address: tuple[str, int], secure: bool
 ) -> contextlib.AbstractContextManager[object]:
     """Announce the sidecar that listens on `address`, if the flags ask for that."""
-    if args.targets_dir is None:
+    if args.targets_file is None:
         if args.targets_address or args.targets_labels:
-            raise StepmeterError("--targets.address and --targets.label need --targets.dir")
+            raise StepmeterError("--targets.address and --targets.label need --targets.file")
         return contextlib.nullcontext()
     host, port = args.targets_address or (socket.gethostname() if address[0] in _EVERY_INTERFACE else address[0], None)
     labels = dict(args.targets_labels) | ({"__scheme__": "https"} if secure else {})
-    return TargetFile(args.targets_dir, (host, port or address[1]), labels).kept_while(lambda: bool(folder.read()))
+    return TargetFile(args.targets_file, (host, port or address[1]), labels).kept_while(lambda: bool(folder.read()))
 
 
-def _folder(text: str) -> Path:
-    if not text:  # as from an unset variable
-        raise argparse.ArgumentTypeError("the folder's name is empty")
+def _file(text: str) -> Path:
+    if not text.endswith(".json"):
+        raise argparse.ArgumentTypeError(f"{text!r} does not end in .json, so Prometheus would not read it")
     return Path(text)
 
 

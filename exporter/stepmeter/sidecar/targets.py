@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -13,28 +14,25 @@ from stepmeter.text import printable
 
 POLL_SECONDS = 1.0
 _EXIT_WAIT_SECONDS = 5.0
+_ONE_TARGET = re.compile(r'\[\{"targets": \["[^"]+"\], "labels": \{.*\}\}\]\n')
 
 _log = logging.getLogger("stepmeter")
 
 
 class TargetFile:
-    """Named after its address, so that a sidecar takes over the file that a killed one on that address left."""
+    """One sidecar's file. It takes over the one that a killed sidecar left."""
 
-    def __init__(self, directory: Path, address: tuple[str, int], labels: Mapping[str, str]) -> None:
+    def __init__(self, path: Path, address: tuple[str, int], labels: Mapping[str, str]) -> None:
         host, port = address
         target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        self.path = directory / f"{host}_{port}.json"
+        self.path = path
         self._text = json.dumps([{"targets": [target], "labels": dict(labels)}]) + "\n"
         self._failing = False
 
     @contextlib.contextmanager
     def kept_while(self, wanted: Callable[[], bool]) -> Iterator[None]:
         """Follow `wanted` from a thread of its own: the folder is often a network's, and may hang."""
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._draft().unlink()
-        except OSError as error:
-            raise StepmeterError(f"cannot write a target file in {self.path.parent}: {error.strerror}") from None
+        self._check()
         leaving = threading.Event()
 
         def follow() -> None:
@@ -51,11 +49,20 @@ class TargetFile:
             leaving.set()
             thread.join(_EXIT_WAIT_SECONDS)
 
+    def _check(self) -> None:
+        if os.path.lexists(self.path) and not _ONE_TARGET.fullmatch(self._read()):
+            raise StepmeterError(f"{self.path} is not a sidecar's target file, and would be lost: name another")
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._draft().unlink()
+        except OSError as error:
+            raise StepmeterError(f"cannot write a target file in {self.path.parent}: {error.strerror}") from None
+
     def _update(self, wanted: Callable[[], bool]) -> None:
         try:
             if not wanted():
                 self.path.unlink(missing_ok=True)
-            elif not self._is_in_place():
+            elif self._read() != self._text:
                 self._put_in_place()
         except (OSError, StepmeterError) as error:
             if not self._failing:
@@ -64,14 +71,16 @@ class TargetFile:
         else:
             self._failing = False
 
-    def _is_in_place(self) -> bool:
-        expected = self._text.encode()
+    def _read(self) -> str:
         try:
             # Others may write to the folder, and a pipe under our name must not hold us up.
-            with open(os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as file:
-                return file.read(len(expected) + 1) == expected
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            try:
+                return os.read(descriptor, 1 << 16).decode(errors="replace")
+            finally:
+                os.close(descriptor)
         except OSError:
-            return False
+            return ""
 
     def _put_in_place(self) -> None:
         draft = self._draft()

@@ -17,8 +17,3 @@
 {{- printf "dyn(%s)" (toJson .) }}
 {{- end }}
 {{- end }}
-
-{{/* The same, for the text of a YAML list. */}}
-{{- define "stepmeter.celList" -}}
-{{ include "stepmeter.cel" (fromYamlArray . | default list) }}
-{{- end }}

@@ -32,6 +32,16 @@ spec:
     - name: runLabels
       expression: >-
         {{ toJson $.Values.injection.runLabels }}.filter(label, label in object.metadata.labels)
+    # In a pod with a budget of its own the sidecar shares that: requests of its own might exceed it.
+    - name: sidecars
+      expression: >-
+        {{- $sidecars := include "stepmeter.sidecar" $ | fromYamlArray | default list }}
+        {{- $unbudgeted := list }}
+        {{- range $sidecars }}
+        {{- $unbudgeted = append $unbudgeted (omit . "resources") }}
+        {{- end }}
+        has(object.spec.resources) ? {{ include "stepmeter.cel" $unbudgeted }}
+        : {{ include "stepmeter.cel" $sidecars }}
     - name: pullSecrets
       expression: >-
         {{ include "stepmeter.cel" ($.Values.daemonSet.enabled | ternary list $.Values.imagePullSecrets) }}.filter(
@@ -42,8 +52,8 @@ spec:
       jsonPatch:
         expression: >-
           {{- $additions := dict
-            "initContainers" (include "stepmeter.sidecar" $ | include "stepmeter.celList")
-            "volumes" (include "stepmeter.volumes" $ | include "stepmeter.celList")
+            "initContainers" "variables.sidecars"
+            "volumes" (include "stepmeter.volumes" $ | fromYamlArray | include "stepmeter.cel")
             "imagePullSecrets" "variables.pullSecrets" }}
           {{- range $field, $items := $additions }}
           (has(object.spec.{{ $field }}) ? [] : [JSONPatch{op: "add", path: "/spec/{{ $field }}", value: []}]) +
