@@ -109,6 +109,7 @@ def test_tf32_only_where_it_is_on_and_exists(gpus, tf32):
 def test_convolutions_use_tf32_by_default_and_products_do_not():
     assert summary(probed(nn.Conv2d(4, 4, 3), device=A100)) == ("tf32", "backend", 156)
     assert summary(probed(nn.Linear(4, 4), device=A100)) == ("fp32", "parameters", 19.5)
+    assert probed(nn.Conv2d(4, 4, 3), device="GAUDI3").precision == "fp32"
 
 
 def test_most_of_the_weights_decide():

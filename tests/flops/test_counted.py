@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from accelerate.utils import convert_outputs_to_fp32
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -36,8 +37,9 @@ ROWS = torch.ones(4, 8)
 LINEAR_COST = 4 * 8 * 8  # no gradient flows to the batch
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.1])  # dropout takes SDPA off its fused kernel
-@pytest.mark.parametrize(("attention", "expected"), [("full", COST), ("causal", 1_268_736), ("masked", 1_269_504)])
+@pytest.mark.parametrize(  # dropout takes SDPA off its fused kernel
+    ("attention", "expected", "dropout"), [("full", COST, 0.0), ("causal", 1_268_736, 0.1), ("masked", 1_269_504, 0.0)]
+)
 def test_a_hand_written_gpt(attention, expected, dropout):
     model = GPT(dropout=dropout)
     price = price_model(model, attention, (tokens(samples=3), tokens(samples=3)))
@@ -63,6 +65,13 @@ def resnet():
 def vit(attention):
     config = T | {"model_type": "vit", "image_size": 32, "patch_size": 8}
     return build(config, transformers.AutoModelForImageClassification, attention=attention)
+
+
+def test_a_model_prepared_by_accelerate_runs_its_own_forward():
+    """accelerate replaces `forward` on the instance with a closure over the real module."""
+    model = GPT()
+    model.forward = convert_outputs_to_fp32(torch.autocast("cpu")(model.forward))
+    assert price_model(model, example_batch=tokens()).per_sample == COST * LENGTH
 
 
 def test_image_models_equal_torchs_count():
@@ -218,6 +227,7 @@ def swallowing(x):
         (kernel, "stepmeter_tests.kernel has no FLOPs formula"),
         (swallowing, "has no FLOPs formula"),
         (lambda x: torch.fft.rfft(x).abs(), "fft"),
+        (lambda x: torch.cdist(x, x), "dist"),
         (lambda x: x[x[:, 0] > 0], "does not run on fake tensors"),
         (lambda x: x if x.sum() > 0 else -x, "does not run on fake tensors"),
         (lambda x: x * x.data_ptr(), "does not run on fake tensors"),

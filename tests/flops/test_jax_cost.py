@@ -69,6 +69,19 @@ def test_a_jitted_step_with_static_and_donated_arguments_and_a_key():
     assert not weight.is_deleted()
 
 
+def test_a_scan_without_matrix_products():
+    def recurrence(x):
+        return jax.lax.scan(lambda state, _: (state * 2 + 1, None), x, length=100)[0]
+
+    assert jax_flops(recurrence, BATCH) == 100 * 2 * ROWS * WIDTH
+
+
+def test_on_a_backend_without_an_analysis_of_its_own(monkeypatch):
+    """TPUs and GPUs are plug-ins, for which JAX gives None."""
+    monkeypatch.setattr(jax.stages.Lowered, "cost_analysis", lambda _: None)
+    assert TRAINING <= jax_flops(training(scanned), WEIGHTS, BATCH) < 1.02 * TRAINING
+
+
 def copy_kernel(source, target):
     target[...] = source[...]
 

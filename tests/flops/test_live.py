@@ -1,5 +1,6 @@
 """Live transformers models: frozen, adapted, wrapped and altered."""
 
+import argparse
 import copy
 
 import peft
@@ -185,3 +186,15 @@ def test_a_trained_weight_beside_a_frozen_body_is_counted_or_refused():
     with pytest.raises(UnknownModelError, match="through the frozen layers"):
         price_model(model)
     assert cost(model, example_batch=tokens(8)) == pytest.approx(torch_per_token(model), abs=16)
+
+
+def test_megatrons_chunks_carry_the_whole_models_config():
+    """megatron-core needs a GPU, so this stands in for its GPTModel, with the attributes of version 0.16."""
+    chunk = type("GPTModel", (nn.Module,), {"__module__": "megatron.core.models.gpt.gpt_model"})()
+    chunk.config = argparse.Namespace(num_layers=2, hidden_size=64, num_attention_heads=4, gated_linear_unit=True)
+    chunk.vocab_size, chunk.max_sequence_length, chunk.position_embedding_type = 1000, LENGTH, "rope"
+    chunk.share_embeddings_and_output_weights, chunk.decoder = False, nn.Linear(64, 16)
+    assert cost([chunk, chunk]) == cost(Holder(chunk)) == COST
+    chunk.requires_grad_(False)
+    with pytest.raises(UnknownModelError, match="frozen"):
+        price_model(chunk)

@@ -36,7 +36,7 @@ def detect_precision(model: object, device: Identity, watch: AutocastWatch | Non
         return Precision(stored, "parameters") if stored else Precision()
     if watch is None or watch.missed_compilation:
         return Precision()
-    if _has_tf32(device) and _tf32_is_on(convolutional):
+    if _uses_tf32(device, convolutional):
         return Precision("tf32", "backend")
     return Precision("fp32", "parameters")
 
@@ -77,9 +77,12 @@ def _stored(modules: list[Any]) -> tuple[str, bool]:
     return _FORMATS.get(formats.most_common(1)[0][0], ""), 2 * in_convolutions > formats.total()
 
 
-def _has_tf32(device: Identity) -> bool:
+def _uses_tf32(device: Identity, convolutional: bool) -> bool:
     row = find_device(device.name)
-    return device.has_tf32 or (row is not None and rated_tflops(row, "tf32") is not None)
+    vendor = row.names[0].split()[0] if row and rated_tflops(row, "tf32") else ""
+    if device.has_tf32 or vendor == "NVIDIA":
+        return _tf32_is_on(convolutional)
+    return vendor == "AMD" and _tf32_is_on(convolutional=False)
 
 
 def _tf32_is_on(convolutional: bool) -> bool:

@@ -55,23 +55,24 @@ def _all_equations(jaxpr: Any) -> Iterator[Any]:
             yield from _all_equations(inner)
 
 
-def _has_products(equation: Any) -> bool:
+def _holds(equation: Any, *primitives: str) -> bool:
     nested = (each for inner in _inner(equation) for each in _all_equations(inner))
-    return any(each.primitive.name in _PRODUCTS for each in (equation, *nested))
+    return any(each.primitive.name in primitives for each in (equation, *nested))
 
 
 def _analyse(function: Callable[..., Any], inputs: list[Any]) -> float:
-    """Lowered for the CPU, because other backends offer no analysis before compilation."""
+    """Lowered for the CPU and analysed by its backend, because the others offer no analysis before compilation."""
     jax = importlib.import_module("jax")
     shapes = [jax.ShapeDtypeStruct(each.aval.shape, each.aval.dtype, weak_type=each.aval.weak_type) for each in inputs]
     try:
-        with jax.default_device(jax.local_devices(backend="cpu")[0]):
-            analysis = jax.jit(function).lower(*shapes).cost_analysis()
+        lowered = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cpu",))
+        analysis = lowered.cost_analysis()
+        if analysis is None:  # the devices are not CPUs
+            analyse = importlib.import_module("jax._src.lib")._jax.hlo_module_cost_analysis
+            analysis = analyse(jax.local_devices(backend="cpu")[0].client, lowered.compiler_ir("hlo").as_hlo_module())
     except Exception as error:  # JAX raises many kinds for what it cannot lower
         cause = str(error).strip().partition("\n")[0]
-        raise _refusal(f"it cannot be lowered for the CPU ({cause})") from error
-    if analysis is None:
-        raise _refusal("this JAX offers no cost analysis")
+        raise _refusal(f"it cannot be analysed for the CPU ({cause})") from error
     return max(float(analysis.get("flops", 0)), 0)
 
 
@@ -91,8 +92,10 @@ def _true_flops(jaxpr: Any) -> float:
 def _correction(jaxpr: Any) -> float:
     """What must be added to the analysis of this jaxpr."""
     correction = 0.0
-    for equation in filter(_has_products, jaxpr.eqns):
+    for equation in jaxpr.eqns:
         name = equation.primitive.name
+        if not _holds(equation, *_PRODUCTS) and (name in (*_UNCOUNTABLE, "cond") or not _holds(equation, "scan")):
+            continue  # a little element-wise work, such as a sampler's loop, stays as the analysis has it
         if name in _UNCOUNTABLE:
             raise _refusal(f"it has matrix products in {_UNCOUNTABLE[name]}")
         if "rematted_computation" in str(equation.source_info.name_stack):

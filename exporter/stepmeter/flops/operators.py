@@ -11,10 +11,12 @@ from stepmeter.flops.errors import UnknownModelError
 Formula = Callable[[tuple[Any, ...], Any], int]
 """FLOPs from an operator's positional arguments and its result."""
 
+# An operator with one of these words in its name makes products of some kind, and needs a formula.
 _WEIGHTY = re.compile(
-    r"(^|_)(\w{0,6}mm|matmul|conv(olution|\dd)?|rnn|lstm|gru|attention|\w*linear|[cp]dist|fft|linalg)(_|$)"
+    r"(^|_)(\w{0,6}mm|matmul|conv(olution|\dd)?|rnn|lstm|gru|attention|transformer|\w*linear"
+    r"|[cp]dist|euclidean_dist|fft|linalg|cholesky|\w*solve|geqrf|ormqr)(_|$)"
 )
-_HARMLESS = re.compile(r"upsample|linalg_(vector_norm|cross)|^l?gamma|^softmm")
+_HARMLESS = re.compile(r"upsample|linalg_(vector_norm|cross)|fftfreq")
 _KNOWN_NAMESPACES = ("aten", "prim", "prims", "profiler")
 
 
