@@ -43,13 +43,16 @@ groups:
           last_over_time(stepmeter_state[3m]) == 1
           unless ignoring (state) (
             last_over_time(stepmeter_start_timestamp_seconds[3m])
-            unless topk by (cluster, namespace, user, run, rank) (1, last_over_time(stepmeter_start_timestamp_seconds[3m]))
+            unless topk by (cluster, namespace, user, run, rank) (
+              1, last_over_time(stepmeter_start_timestamp_seconds[3m])
+            )
           )
           unless (
             last_over_time(stepmeter_state{state=~"finished|crashed"}[3m])
             and ignoring (state) (
               last_over_time(stepmeter_state_start_timestamp_seconds[3m])
-              < on (cluster, namespace, user, run) group_left () max_over_time(run:stepmeter_newest_start:timestamp[15m])
+              < on (cluster, namespace, user, run) group_left ()
+                max_over_time(run:stepmeter_newest_start:timestamp[15m])
             )
           )
       - record: run:stepmeter_ranks:count
@@ -73,7 +76,10 @@ groups:
       # The value is the start that it belongs to.
       - record: run:stepmeter_finished_start:timestamp
         expr: |
-          (run:stepmeter_newest_start:timestamp and on (cluster, namespace, user, run) run:stepmeter_ranks:count{state="finished"})
+          (
+            run:stepmeter_newest_start:timestamp
+            and on (cluster, namespace, user, run) run:stepmeter_ranks:count{state="finished"}
+          )
           or 0 * sum without (state) (run:stepmeter_ranks:count{state="finished"})
           or (
             run:stepmeter_finished_start:timestamp
@@ -130,7 +136,9 @@ groups:
 
       - record: run:stepmeter_mfu:ratio
         expr: |
-          sum by (cluster, namespace, user, run) (rate(stepmeter_steady_flops_total[5m]) and rate(stepmeter_steady_peak_flops_total[5m]))
+          sum by (cluster, namespace, user, run) (
+            rate(stepmeter_steady_flops_total[5m]) and rate(stepmeter_steady_peak_flops_total[5m])
+          )
           / (sum by (cluster, namespace, user, run) (rate(stepmeter_steady_peak_flops_total[5m])) > 0)
       - record: run:stepmeter_tokens_per_second:sum
         expr: |
@@ -165,7 +173,9 @@ groups:
             last_over_time(stepmeter_progress_tokens[3m])
             and ignoring (state) rank:stepmeter_state:info{state!~"finished|crashed"}
           )
-          / (20 * max by (cluster, namespace, user, run) (last_over_time(stepmeter_model_parameters{kind="non_embedding"}[3m])) > 0)
+          / max by (cluster, namespace, user, run) (
+            20 * last_over_time(stepmeter_model_parameters{kind="non_embedding"}[3m]) > 0
+          )
           and run:stepmeter_live_ranks:count >= run:stepmeter_world_size:max
 
       # ---- Stragglers. Every rank has the same step time, so compare the parts that are a rank's own work. ----
@@ -226,7 +236,8 @@ groups:
         expr: |
           sum without (part) (
             rank:stepmeter_slow_part:ratio and ignoring (part) run:stepmeter_straggler:ratio
-            or on (cluster, namespace, user, run) topk by (cluster, namespace, user, run) (1, rank:stepmeter_slow_part:ratio)
+            or on (cluster, namespace, user, run)
+              topk by (cluster, namespace, user, run) (1, rank:stepmeter_slow_part:ratio)
           )
 
       # ---- Regression. A run's `speed` is its MFU in one minute or, where that is unknown, a rank's tokens/s. ----
@@ -235,13 +246,17 @@ groups:
       # What most ranks say. It is held between two starts, and warm-up may not know its precision yet.
       - record: run:stepmeter_convention:count
         expr: |
-          topk by (cluster, namespace, user, run) (1, count by (cluster, namespace, user, run, precision, attention, baseline) (
-            topk by (cluster, namespace, user, run, rank) (
-              1,
-              timestamp(stepmeter_info)
-              unless on (cluster, namespace, user, run, rank, instance) stepmeter_state{state=~"warmup|finished|crashed"} == 1
+          topk by (cluster, namespace, user, run) (
+            1,
+            count by (cluster, namespace, user, run, precision, attention, baseline) (
+              topk by (cluster, namespace, user, run, rank) (
+                1,
+                timestamp(stepmeter_info)
+                unless on (cluster, namespace, user, run, rank, instance)
+                  stepmeter_state{state=~"warmup|finished|crashed"} == 1
+              )
             )
-          ))
+          )
           or on (cluster, namespace, user, run) (
             run:stepmeter_convention:count and on (cluster, namespace, user, run) run:stepmeter_steady_steps:increase1m
           )
@@ -339,7 +354,8 @@ groups:
         expr: |
           clamp_min(
             1.5 * last_over_time(run:stepmeter_speed_spread:ratio[15m])
-            * on (cluster, namespace, user, run) group_left () sqrt(max_over_time(run:stepmeter_minute_weight:ratio[30m]))
+            * on (cluster, namespace, user, run) group_left ()
+              sqrt(max_over_time(run:stepmeter_minute_weight:ratio[30m]))
             - 0.02,
             scalar(setting:stepmeter_regression_tolerance:ratio)
           )
@@ -376,7 +392,9 @@ groups:
       - record: run:stepmeter_mfu_baseline:ratio
         expr: max by (cluster, namespace, user, run) (run:stepmeter_speed:baseline{signal="mfu"})
       - record: run:stepmeter_tokens_per_second:baseline
-        expr: max by (cluster, namespace, user, run) (run:stepmeter_speed:baseline{signal="tokens"}) * run:stepmeter_world_size:max
+        expr: |
+          max by (cluster, namespace, user, run) (run:stepmeter_speed:baseline{signal="tokens"})
+          * run:stepmeter_world_size:max
 
       # ---- Slow steps: minutes far below the baseline in a run that has not regressed. ----
 
@@ -414,7 +432,8 @@ groups:
             ranks while the rest still run
             {{- with printf "count by (host) (last_over_time(rank:stepmeter_state:info{%[1]s}[30m]) unless on (rank)
             rank:stepmeter_state:info{%[1]s,state!='crashed'})" $run | query | sortByLabel "host" -}}
-            ; last seen on {{ . | first | label "host" | printf "%q" }}{{ if gt (len .) 1 }} among {{ len . }} hosts{{ end }}
+            ; last seen on {{ . | first | label "host" | printf "%q" }}
+            {{- if gt (len .) 1 }} among {{ len . }} hosts{{ end }}
             {{- end }}.
           runbook_url: docs/alerts.md#stepmeterranksmissing
           dashboard_path: &dashboard "/d/stepmeter-run?var-cluster={{ $labels.cluster | urlquery }}\
@@ -432,7 +451,9 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: 'Run {{ $labels.run | printf "%q" }} has crashed, been cancelled or gone out of sight: {{ $value }} ranks did not finish.'
+          summary: >-
+            Run {{ $labels.run | printf "%q" }}
+            has crashed, been cancelled or gone out of sight: {{ $value }} ranks did not finish.
           runbook_url: docs/alerts.md#stepmeterrundied
           dashboard_path: *dashboard
 
@@ -487,7 +508,7 @@ groups:
             Run {{ $labels.run | printf "%q" }} has an MFU of
             {{ range printf "run:stepmeter_speed:recent{%s}" $run | query }}{{ .Value | humanizePercentage }}{{ end }},
             against its baseline of
-            {{ range printf "run:stepmeter_speed:baseline{%s}" $run | query }}{{ .Value | humanizePercentage }}{{ end }}:
+            {{ range printf "run:stepmeter_speed:baseline{%s}" $run | query }}{{ humanizePercentage .Value }}{{ end }}:
             a drop of {{ $value | humanizePercentage }}.
           runbook_url: docs/alerts.md#stepmetermfuregression
           dashboard_path: *dashboard
@@ -529,12 +550,16 @@ groups:
           dashboard_path: *dashboard
 
       - alert: StepmeterMFUAboveOne
-        expr: last_over_time(run:stepmeter_mfu:ratio[15m]) > 1 and on (cluster, namespace, user, run) run:stepmeter_watched:timestamp
+        expr: |
+          last_over_time(run:stepmeter_mfu:ratio[15m]) > 1
+          and on (cluster, namespace, user, run) run:stepmeter_watched:timestamp
         for: 5m
         labels:
           severity: warning
         annotations:
-          summary: 'Run {{ $labels.run | printf "%q" }} reports an MFU of {{ $value | humanizePercentage }}: its FLOPs count or its peak is wrong.'
+          summary: >-
+            Run {{ $labels.run | printf "%q" }}
+            reports an MFU of {{ $value | humanizePercentage }}: its FLOPs count or its peak is wrong.
           runbook_url: docs/alerts.md#stepmetermfuaboveone
           dashboard_path: *dashboard
 
@@ -561,7 +586,9 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: 'Run {{ $labels.run | printf "%q" }} loses {{ $value | humanizePercentage }} of its training time to occasional slow steps.'
+          summary: >-
+            Run {{ $labels.run | printf "%q" }}
+            loses {{ $value | humanizePercentage }} of its training time to occasional slow steps.
           runbook_url: docs/alerts.md#stepmeterslowsteps
           dashboard_path: *dashboard
 
@@ -587,7 +614,9 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: 'Run {{ $labels.run | printf "%q" }} waits for data during {{ $value | humanizePercentage }} of its training time.'
+          summary: >-
+            Run {{ $labels.run | printf "%q" }}
+            waits for data during {{ $value | humanizePercentage }} of its training time.
           runbook_url: docs/alerts.md#stepmeterdatastarvation
           dashboard_path: *dashboard
 
