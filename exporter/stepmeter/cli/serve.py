@@ -6,11 +6,10 @@ It also pushes them by OTLP when OTEL_EXPORTER_OTLP_ENDPOINT or OTEL_EXPORTER_OT
 import argparse
 import asyncio
 import contextlib
-import importlib.util
 import logging
 from pathlib import Path
 
-from stepmeter.cli import targets
+from stepmeter.cli import follow, otlp, targets
 from stepmeter.cli.options import add_folder, seconds
 from stepmeter.sidecar.app import App
 from stepmeter.sidecar.listener import DEFAULT_ADDRESS, listen
@@ -18,10 +17,6 @@ from stepmeter.sidecar.ranks import RankFolder
 from stepmeter.store.folder import RETENTION_SECONDS, make_folder
 from stepmeter.text import printable
 
-follow, otlp = (
-    importlib.import_module(name) if importlib.util.find_spec(name) else None
-    for name in ("stepmeter.cli.follow", "stepmeter.cli.otlp")
-)
 EXAMPLE = "stepmeter serve --web.listen-address :19464"
 _LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warn": logging.WARNING, "error": logging.ERROR}
 _log = logging.getLogger("stepmeter.sidecar")
@@ -60,8 +55,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--log.level", dest="log_level", choices=_LEVELS, default="info", help="(default: %(default)s)")
     targets.configure(parser)
-    if follow:
-        follow.configure(parser)
+    follow.configure(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -79,8 +73,8 @@ def run(args: argparse.Namespace) -> int:
     with listen(args.listen_address) as listener:
         app = App(folder, listener, web)
         with (
-            otlp.start(args, folder) if otlp else contextlib.nullcontext(),
-            follow.start(args, args.dir) if follow else contextlib.nullcontext(),
+            otlp.start(args, folder),
+            follow.start(args, args.dir),
             targets.start(args, folder, listener.getsockname()[:2], app.secure),
         ):
             _log.info("serving %s at %s/metrics", printable(str(args.dir)), app.url)

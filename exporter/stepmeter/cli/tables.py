@@ -32,7 +32,7 @@ def status_view(census: Census, folder: Path) -> RenderableType:
 
 def _run_lines(run: RunSummary) -> Iterator[RenderableType]:
     owner = f" of {printable(run.user)}" if run.user else ""
-    ranks = f"{run.live_ranks} of {run.world_size} ranks live here"
+    ranks = f"{run.live_ranks} of {run.world_size} ranks live here" if run.live_ranks else "averages below"
     yield Text.assemble(
         (printable(run.run), "bold"), owner, "  ", _state(run.state), f"  step {run.global_step:,}, {ranks}"
     )
@@ -65,7 +65,7 @@ def _rank_table(run: RunSummary) -> Table:
     if timed:
         table.add_column("fwd/bwd/wait/opt %", justify="right")
     for view in run.ranks:
-        rates, shares = view.rates, _shares(view)
+        rates, shares = view.rates if run.live_ranks else view.ledger.average_rates(), _shares(view)
         step_seconds = 1 / rates.steps_per_second if rates.steps_per_second else None
         speed = _speed(step_seconds, rates.tokens_per_second, rates.flops_per_second, rates.mfu, shares.get("data"))
         parts = "/".join(f"{shares[part] * 100:.0f}" for part in STEP_PARTS[1:] if part in shares)

@@ -1,4 +1,4 @@
-"""The Meter's general path: every call that cannot take the lane. It serialises them, and lets no fault reach the caller."""
+"""The Meter's general path, for calls that cannot take the lane. It serialises them, and lets no fault escape."""
 
 import contextlib
 import functools

@@ -1,0 +1,119 @@
+"""What every command promises, and `metrics`, `status` and `doctor`."""
+
+import json
+import signal
+from subprocess import PIPE
+
+import pytest
+
+from stepmeter.cli.main import COMMANDS, main
+from tests.support.models import MODEL_T
+from tests.support.processes import STEPMETER, Scrape, cli, running, sidecar
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_an_example(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"stepmeter {command}" in capsys.readouterr().out.partition("example:")[2]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("", "COMMAND"),
+        ("frobnicate", "frobnicate"),
+        ("status --colour", "--colour"),
+        (f"metrics --dir {__file__}", "Not a directory"),
+        ("serve --web.listen-address 19464", "HOST:PORT"),
+        ("serve --web.listen-address 127.0.0.1:99999", "HOST:PORT"),
+        ("serve --retention nan", "--retention"),
+        ("serve --log.level loud", "loud"),
+        ("demo --steps 0", "--steps"),
+    ],
+)
+def test_a_mistake_gets_one_line_that_names_it(words, cause):
+    result = cli(*words.split(), timeout=60)
+    assert result.returncode != 0
+    assert (result.stdout, result.stderr.count("\n"), cause in result.stderr) == ("", 1, True)
+
+
+def test_metrics_prints_a_scrape_of_the_given_folder(make_meter, tmp_path):
+    make_meter(directory=tmp_path / "other").step(tokens=5)
+    assert Scrape(cli("metrics", "--dir", tmp_path / "other").stdout).one("tokens_total") == 5
+    assert "does not exist yet" in cli("metrics", "--dir", tmp_path / "typo").stderr
+
+
+@pytest.fixture
+def job(make_meter):
+    """Beside its input embedding, model T has 195,072 matrix parameters and 320 in its norms."""
+    for rank in (0, 1):
+        meter = make_meter(run="[red]a\x1b[2J\nb", rank=rank, world_size=2, model=MODEL_T, peak_tflops=1)
+        meter.step(tokens=1_953_920, seq_len=128, seconds=4)
+
+
+def test_status_shows_the_job_and_keeps_its_name_as_text(job):
+    lines = cli("status").stdout.splitlines()
+    assert lines[0].startswith(r"[red]a\x1b[2J\nb  training  step 1, 2 of 2")
+    assert lines[4].split()[:6] == ["all", "4", "s", "976,960", "1.34", "66.8%"]
+    assert "1× Chinchilla" in lines[5]
+
+
+def test_status_as_json(job):
+    (run,) = json.loads(cli("status", "--json").stdout)["runs"]
+    assert (run["state"], run["tokens_per_second"], run["chinchilla_multiple"]) == ("training", 976_960, 1)
+    assert (
+        [rank["mfu"] for rank in run["ranks"]] == [run["mfu"]] * 2 == [pytest.approx(1_953_920 * 1_367_040 / 4e12)] * 2
+    )
+
+
+def test_a_rank_that_ended_before_the_newest_start_is_superseded(make_meter):
+    make_meter(rank=3, world_size=4).close(failed=True)
+    make_meter(rank=0, world_size=1, flops_per_token=1e12, peak_tflops=1).step(tokens=2, seconds=1)
+    shown = cli("status").stdout
+    assert "job  training" in shown and "superseded" in shown and "crashed" not in shown
+    assert "MFU above 1 is impossible" in shown
+
+
+def test_status_watches_until_ctrl_c(make_meter):
+    meter = make_meter()
+    with running([*STEPMETER, "status", "--watch", "--json"], stdout=PIPE) as watcher:
+        assert json.loads(watcher.stdout.readline())["runs"][0]["global_step"] == 0
+        meter.step()
+        assert any(json.loads(line)["runs"][0]["global_step"] == 1 for line in watcher.stdout)
+        watcher.send_signal(signal.SIGINT)
+        assert watcher.wait(30) == 0
+
+
+@pytest.fixture
+def doctor(monkeypatch, capsys):
+    monkeypatch.setattr("stepmeter.cli.doctor.DEFAULT_ADDRESS", "127.0.0.1:0")
+
+    def examine(*words):
+        return main(["doctor", *words]), " ".join(capsys.readouterr().out.split())
+
+    return examine
+
+
+def test_the_doctor_finds_a_healthy_setup(doctor, make_meter, monkeypatch, folder):
+    for name, value in {"STEPMETER_RUN": "job", "RANK": "1", "WORLD_SIZE": "4", "DEVICE_TFLOPS": "312"}.items():
+        monkeypatch.setenv(name, value)
+    make_meter()
+    with sidecar() as server:
+        status, said = doctor()
+    assert (status, "to mend" in said) == (0, False)
+    for finding in (str(folder), "1 live", f"{server.url}/metrics", "run 'job', rank 1 of 4", "312 TFLOP/s"):
+        assert finding in said
+
+
+def test_the_doctor_gives_each_problem_its_remedy(doctor, monkeypatch, folder):
+    (folder / "junk.rank").touch()
+    status, said = doctor()
+    assert status == 0
+    for remedy in ("stepmeter serve --dir", "set STEPMETER_RUN", "junk.rank is skipped: it is empty"):
+        assert remedy in said
+    for name, value in {"STEPMETER_DISABLE": "1", "RANK": "one", "DEVICE_TFLOPS": "fast"}.items():
+        monkeypatch.setenv(name, value)
+    status, said = doctor("--dir", __file__)
+    assert (status, said.count("FAULT")) == (1, 4)
+    assert "set STEPMETER_DIR" in said
