@@ -62,12 +62,15 @@ class PassTimer:
     def _begin_backward(self, roots: Sequence[Any]) -> None:
         self._in_backward = True
         self._resumed_part = self._switch("backward")
-        if _is_distributed() and not autograd_is_compiled():
-            for root in roots:
-                node = getattr(root, "grad_fn", None)
-                if node is not None:
-                    self._root_hook = node.register_prehook(self._queue_wait)
-                    break
+        if is_distributed() and not autograd_is_compiled():
+            self._hook_root(roots)
+
+    def _hook_root(self, roots: Sequence[Any]) -> None:
+        """A callback can only be queued from within the pass."""
+        for root in roots:
+            if (node := getattr(root, "grad_fn", None)) is not None:
+                self._root_hook = node.register_prehook(self._queue_wait)
+                return
 
     def _queue_wait(self, _gradients: object) -> None:
         sys.modules["torch"].autograd.Variable._execution_engine.queue_callback(self._wait)
@@ -92,7 +95,7 @@ def autograd_is_compiled() -> bool:
     return module is not None and getattr(module, "compiled_autograd_enabled", True)
 
 
-def _is_distributed() -> bool:
+def is_distributed() -> bool:
     distributed = sys.modules["torch"].distributed
     return bool(distributed.is_available() and distributed.is_initialized())
 

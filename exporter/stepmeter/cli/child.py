@@ -1,0 +1,135 @@
+"""Runs a command as if we were not there: it gets our terminal, our descriptors and each signal once."""
+
+import contextlib
+import os
+import resource
+import select
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
+
+PASSED_SIGNALS = (
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGALRM,
+    signal.SIGXCPU,
+)
+TICK_SECONDS = 2.0
+
+# The command shares our process group, so Ctrl-C, a shell's `kill %1` and Slurm reach it without us, and a second
+# SIGINT or SIGTERM would cut its last checkpoint short. This process tells such a signal from one that was sent to us
+# alone: it is in the group too, keeps the signals blocked, and says whether the one that we name is pending.
+_WITNESS = """
+import os, signal, time
+while asked := os.read(0, 1):
+    if asked[0] not in signal.sigpending():
+        time.sleep(0.05)
+    pending = asked[0] in signal.sigpending()
+    if pending:
+        signal.sigwait([asked[0]])
+    os.write(1, b"y" if pending else b"n")
+"""
+
+
+class Child:
+    """A context in which the signals above do not end this process."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._witness: subprocess.Popen[bytes] | None = None
+        self._received: list[int] = []
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> "Child":
+        for number in PASSED_SIGNALS:
+            if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the command then inherits
+                self._cleanup.callback(signal.signal, number, signal.signal(number, self._receive))
+        self._cleanup.callback(signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, lambda *_: None))
+        self._wakeups, writer = os.pipe()
+        os.set_blocking(writer, False)
+        self._cleanup.callback(os.close, self._wakeups)
+        self._cleanup.callback(os.close, writer)
+        self._cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer, warn_on_full_buffer=False))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    @property
+    def started(self) -> bool:
+        return self._process is not None
+
+    def is_signalled(self) -> bool:
+        """Whether a signal has come that the command did not live to get."""
+        return bool(self._received)
+
+    def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        """Raises OSError if it cannot be run."""
+        self._process = subprocess.Popen(command, env=environment, close_fds=False)  # MPI hands down descriptors
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_SIGNALS)  # the witness inherits it
+        try:
+            with contextlib.suppress(OSError):  # without one, every signal is passed on
+                self._witness = self._cleanup.enter_context(
+                    subprocess.Popen(
+                        [sys.executable, "-I", "-S", "-c", _WITNESS],
+                        stdin=subprocess.PIPE,
+                        stdout=subprocess.PIPE,
+                        stderr=subprocess.DEVNULL,
+                        bufsize=0,
+                    )
+                )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def wait(self, tick: Callable[[], None]) -> int:
+        """The command's exit status, or minus the signal that ended it. `tick` is called now and then."""
+        process = self._process
+        assert process is not None
+        while True:
+            while self._received:
+                number = self._received.pop(0)
+                if not self._reached_group(number) or not _in_our_group(process.pid):
+                    process.send_signal(number)
+            if process.poll() is not None:
+                return process.returncode
+            if select.select([self._wakeups], [], [], TICK_SECONDS)[0]:
+                os.read(self._wakeups, 4096)
+            else:
+                tick()
+
+    def _receive(self, number: int, _frame: FrameType | None) -> None:
+        self._received.append(number)
+
+    def _reached_group(self, number: int) -> bool:
+        witness = self._witness
+        if witness is None or witness.stdin is None or witness.stdout is None:
+            return False
+        try:
+            witness.stdin.write(bytes([number]))
+            return witness.stdout.read(1) == b"y"
+        except OSError:
+            return False
+
+
+def _in_our_group(pid: int) -> bool:
+    try:
+        return os.getpgid(pid) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def end_like(status: int) -> int:
+    """Die of the signal that ended the command, so that shells and schedulers see the same. Else the exit status."""
+    if status >= 0:
+        return status
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core would replace the command's
+    if -status != signal.SIGKILL:
+        signal.signal(-status, signal.SIG_DFL)
+    os.kill(os.getpid(), -status)
+    return 128 - status  # a container's first process cannot die of its own signal

@@ -1,0 +1,133 @@
+"""Meter a training command with no change to its code, and serve the metrics while it runs.
+
+The command is anything that starts Python: python, torchrun, accelerate, a shell script. Its signals and its exit
+status pass through. Each setting is also a variable, shown in brackets.
+"""
+
+import argparse
+import contextlib
+import math
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from stepmeter.cli.attendant import Attendant
+from stepmeter.cli.child import Child, end_like
+from stepmeter.cli.options import add_folder, seconds
+from stepmeter.cli.summary import summary_lines
+from stepmeter.errors import StepmeterError
+from stepmeter.hook.settings import disabled
+from stepmeter.integrations import launcher
+from stepmeter.integrations.launcher.roll import ROLL_VARIABLE, read_roll
+from stepmeter.integrations.launcher.settings import COUNT_VARIABLE, SETTINGS
+from stepmeter.sidecar.listener import DEFAULT_ADDRESS
+from stepmeter.sidecar.ranks import RankFolder
+from stepmeter.store.folder import make_folder
+from stepmeter.text import printable
+
+EXAMPLE = "stepmeter run --run llama-8b -- torchrun --nproc-per-node 8 train.py"
+STARTUP_FOLDER = Path(launcher.__file__).parent / "startup"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "stepmeter run [options] -- COMMAND…"
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    add_folder(parser)
+    meter = parser.add_argument_group("the Meter's settings")
+    for setting in SETTINGS:
+        meter.add_argument(setting.flag, metavar=setting.metavar, help=f"{setting.help} [{setting.variable}]")
+    meter.add_argument(
+        "--count-flops",
+        action="store_true",
+        help=f"price a model that has no known config by running its code on fake tensors [{COUNT_VARIABLE}=1]",
+    )
+    serving = parser.add_argument_group("serving, unless a sidecar already serves the folder")
+    serving.add_argument("--no-serve", action="store_true", help="only write the rank files")
+    serving.add_argument(
+        "--web.listen-address",
+        dest="listen_address",
+        default=DEFAULT_ADDRESS,
+        metavar="HOST:PORT",
+        help="if it is in use, a free port is taken (default: %(default)s)",
+    )
+    serving.add_argument("--web.config.file", dest="web_config", metavar="FILE", help="as for `stepmeter serve`")
+    serving.add_argument(
+        "--web.last-scrape",
+        dest="last_scrape",
+        type=seconds,
+        default=0.0,
+        metavar="SECONDS",
+        help="after the command, go on until one more scrape or for this long (default: 0)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    if not command:
+        raise StepmeterError(f"give the command to meter, as in: {EXAMPLE}")
+    if disabled():
+        with Child() as child:
+            status = _run_command(child, command, dict(os.environ), None)
+        return end_like(status)
+
+    environment = _environment(args)
+    folder = RankFolder(args.dir, retention_seconds=math.inf)
+    folder.check()
+    make_folder(args.dir)
+    attendant = None if args.no_serve else _attendant(args)
+    with Child() as child, tempfile.NamedTemporaryFile(dir=args.dir, prefix=".launch-") as roll:
+        try:
+            status = _run_command(child, command, {**environment, ROLL_VARIABLE: roll.name}, attendant)
+            if child.started:
+                ours = read_roll(Path(roll.name))
+                for line in summary_lines([view for view in folder.read() if (view.run, view.rank) in ours]):
+                    _tell(line)
+        finally:
+            if attendant:
+                attendant.stop(args.last_scrape, child.is_signalled)
+    return end_like(status)
+
+
+def _run_command(child: Child, command: list[str], environment: dict[str, str], attendant: Attendant | None) -> int:
+    attend = attendant.attend if attendant else lambda: None
+    attend()
+    try:
+        child.start(command, environment)
+    except OSError as error:
+        _tell(f"cannot run {command[0]}: {error.strerror}")
+        return 127 if isinstance(error, FileNotFoundError) else 126  # as a shell has it
+    return child.wait(attend)
+
+
+def _environment(args: argparse.Namespace) -> dict[str, str]:
+    """A wrong flag stops the launch. A wrong variable is a fault of the environment, of which each rank warns."""
+    environment = {**os.environ, "STEPMETER_DIR": str(args.dir)}
+    for setting in SETTINGS:
+        if (text := getattr(args, setting.name)) is not None:
+            try:
+                environment[setting.variable] = str(setting.parse(text))
+            except ValueError as error:
+                raise StepmeterError(f"{setting.flag}: {error}") from None
+    if args.count_flops:
+        environment[COUNT_VARIABLE] = "1"
+    paths = [str(STARTUP_FOLDER), os.environ.get("PYTHONPATH")]
+    return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def _attendant(args: argparse.Namespace) -> Attendant:
+    flags = [f"--web.last-scrape={args.last_scrape}"]
+    if args.web_config is not None:
+        from stepmeter.sidecar.webconfig import WebConfigFile
+
+        WebConfigFile(Path(args.web_config))  # a mistake in it is told before the job starts
+        flags.append(f"--web.config.file={args.web_config}")
+    attendant = Attendant(args.dir, args.listen_address, flags, _tell)
+    attendant.check_address()
+    return attendant
+
+
+def _tell(line: str) -> None:
+    """Standard output is the command's. A closed terminal must not cost it its exit status."""
+    with contextlib.suppress(OSError):
+        os.write(2, f"stepmeter: {printable(line)}\n".encode(sys.getfilesystemencoding(), "replace"))
