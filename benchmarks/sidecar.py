@@ -25,7 +25,7 @@ RANKS = """
 import os, sys, stepmeter
 for rank in range(int(sys.argv[1])):
     if os.fork() == 0:
-        meter = stepmeter.Meter(run="llama-70b", rank=rank, world_size=720, model={"model_type": "llama"}, peak_tflops=989)
+        meter = stepmeter.Meter(run="llama-70b", rank=rank, model={"model_type": "llama"}, peak_tflops=989)
         for _ in range(300):
             with meter.part("forward"):
                 meter.add(tokens=4096, seq_len=4096)

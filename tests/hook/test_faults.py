@@ -72,8 +72,8 @@ def test_steps_from_two_threads(folder, part):
     def loop(part):
         while not done.is_set():
             for _ in range(50):
-                m.step(tokens=7)
-                with m.part(part) if part else contextlib.nullcontext(): m.step(tokens=7, padding=1)
+                m.step(tokens=7, seq_len=7)
+                with m.part(part) if part else contextlib.nullcontext(): m.step(tokens=7, seq_len=7, padding=1)
             m.step(lengths=[7])
     threads = [threading.Thread(target=loop, args=(part,)) for part in (None, {part!r})]
     [thread.start() for thread in threads]
@@ -246,7 +246,7 @@ def test_a_step_makes_no_system_call(tmp_path):
 
 
 def test_the_limit_on_ranks_is_refused_clearly(make_meter, monkeypatch, folder, caplog):
-    monkeypatch.setattr("stepmeter.store.writer.MAX_RANKS", 3)
+    monkeypatch.setattr("stepmeter.store.claim.MAX_RANKS", 3)
     for rank in range(4):
         make_meter(rank=rank).step(tokens=1)
     assert scrape(folder).sum("tokens_total") == 3

@@ -86,7 +86,11 @@ def test_killed_and_restarted_it_serves_exact_totals(make_meter):
             server.kill()
 
 
-def test_sigterm_waits_for_one_last_scrape(folder):
+def test_sigterm_waits_for_one_last_scrape_of_any_ranks(folder, make_meter):
+    with sidecar("--web.last-scrape=300") as server:
+        server.send_signal(signal.SIGTERM)
+        assert server.wait(60) == 0
+    make_meter().close()
     with sidecar("--web.last-scrape=300") as server:
         server.send_signal(signal.SIGTERM)
         server.send_signal(signal.SIGTERM)
@@ -94,7 +98,7 @@ def test_sigterm_waits_for_one_last_scrape(folder):
             server.wait(1)
         assert get(f"{server.url}/-/ready") and get(f"{server.url}/metrics")
         assert server.wait(60) == 0
-    assert list(folder.iterdir()) == []
+    assert list(folder.glob("*.sidecar")) == []
 
 
 def test_a_port_in_use():

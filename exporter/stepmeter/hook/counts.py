@@ -84,7 +84,7 @@ def is_remote(value: Any) -> bool:
 
 class Counter:
     def __init__(self, price: Price | None, reject: Callable[[str, str], None], warn: Callable[[str], None]) -> None:
-        self._price = price
+        self._price = price if price and (price.per_token or price.per_sample) else None
         self._reject = reject
         self._warn = warn
         self._per_token = functools.lru_cache(maxsize=4096)(price.per_token) if price and price.per_token else None

@@ -1,5 +1,6 @@
 """The short cut for a step that is like the one before: it advances the steady counters, and writes one tick."""
 
+from collections.abc import Callable
 from operator import itemgetter
 from time import monotonic
 from zlib import crc32
@@ -45,12 +46,14 @@ class Lane:
         "shared_by",
         "shortest",
         "steps",
+        "switch_in_book",
         "timing",
         "tokens",
     )
 
     def __init__(self, ring: Ring, shared_by: int = 1) -> None:
         self.ring = ring
+        self.switch_in_book: Callable[[str | None], str | None] = lambda _part: None
         self.shared_by = float(shared_by)
         self.prices: dict[tuple[int | None, bool, bool], float] = {}
         """FLOPs per token, by `seq_len` and by whether `samples` and `flops` are left out."""
@@ -91,17 +94,17 @@ class Lane:
     def steady(self) -> Steady:
         return Steady(self.steps, self.seconds, self.samples, self.tokens, self.flops, *TICK_DETAIL.unpack(self.detail))
 
-    def switch(self, part: str | None) -> bool:
-        """Give the time from now on to that part. False if the book must do it."""
+    def switch(self, part: str | None) -> str | None:
+        """From now on, time belongs to that part. Returns the part before."""
         now = monotonic()
-        seconds = now - self.part_at
+        before, seconds = self.part, now - self.part_at
         if not (self.timing and part in self.parts and seconds >= 0):
-            return False
-        if self.part is None and self.part_at == self.at and part in FIRST_PARTS:
+            return self.switch_in_book(part)
+        if before is None and self.part_at == self.at and part in FIRST_PARTS:
             self.host_seconds += seconds
-        self.parts[self.part] += seconds
+        self.parts[before] += seconds
         self.part, self.part_at = part, now
-        return True
+        return before
 
     def step(self, tokens: int, samples: int | None, seq_len: int | None, padding: int, flops: float | None) -> bool:
         """End a step whose counts are in range. False if the book must do it."""

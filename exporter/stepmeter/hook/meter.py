@@ -12,7 +12,7 @@ from stepmeter.hook.batches import TimedBatches
 from stepmeter.hook.counts import MAX_FLOPS, Batch
 from stepmeter.hook.lane import MAX_TOKENS, Lane
 from stepmeter.hook.lifecycle import CLOSE_SECONDS, is_failure
-from stepmeter.hook.parts import PassTimer
+from stepmeter.hook.parts import PassTimer, Switch
 from stepmeter.hook.recorder import Recorder
 from stepmeter.hook.settings import check_arguments, disabled
 from stepmeter.hook.snapshot import Snapshot, empty_snapshot
@@ -26,6 +26,8 @@ _store_tick = SEALED_TICK.pack_into
 
 on_new_meter: list[Callable[["Meter"], None]] = []
 """Told of each Meter before it claims its rank, so that the launcher can give way to it."""
+on_meter_ready: list[Callable[["Meter"], None]] = []
+"""Told of each Meter once it has its run and rank."""
 
 
 class Meter:
@@ -51,6 +53,9 @@ class Meter:
     """
 
     _recorder: Recorder | None
+    _lane: Lane
+    _switch: Switch
+    _passes: PassTimer
 
     def __init__(
         self,
@@ -75,15 +80,15 @@ class Meter:
         directory: str | os.PathLike[str] | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
-        self._switch_off()
+        self._attach(None)
         if disabled():
             return
         settings = check_arguments(**arguments)
         for listener in on_new_meter:
             listener(self)
-        self._recorder = Recorder(settings)
-        self._lane = self._recorder.book.lane
-        self._passes = PassTimer(self._switch)
+        self._attach(Recorder(settings))
+        for listener in on_meter_ready:
+            listener(self)
 
     @property
     def run(self) -> str | None:
@@ -242,18 +247,13 @@ class Meter:
 
     def __setstate__(self, state: bool) -> None:
         """A Meter that was pickled, into a checkpoint or a worker, does nothing."""
-        self._switch_off()
+        self._attach(None)
 
-    def _switch_off(self) -> None:
-        self._recorder = None
-        self._lane = Lane(Ring())
-
-    def _switch(self, part: str | None) -> str | None:
-        """From now on, time belongs to that part. Returns the part before."""
-        before = self._lane.part
-        if self._lane.switch(part):
-            return before
-        return self._recorder.switch(part) if self._recorder else None
+    def _attach(self, recorder: Recorder | None) -> None:
+        self._recorder = recorder
+        self._lane = recorder.book.lane if recorder else Lane(Ring())
+        self._switch = self._lane.switch  # what the integrations time a step's parts with
+        self._passes = PassTimer(self._switch)
 
     def _discard(self) -> None:
         """Close, and leave no file."""

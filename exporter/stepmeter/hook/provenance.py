@@ -72,6 +72,8 @@ class Provenance:
             if not settings.price:
                 self._warn(str(error) if isinstance(error, StepmeterError) else f"the model has no price: {error!r}")
             return settings.price
+        if not settings.price and price.attention not in ("", settings.attention):
+            self._warn(f"this model's FLOPs follow the {price.attention!r} convention, as its info label says")
         if settings.price and not settings.price.parameters:
             counts = {"parameters": price.parameters, "non_embedding_parameters": price.non_embedding_parameters}
             return settings.price._replace(**counts)  # type: ignore[arg-type]

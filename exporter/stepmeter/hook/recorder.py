@@ -69,6 +69,7 @@ class Recorder:
         self.live = True
         self.lock = threading.RLock()  # re-entrant for signal handlers, which often save a checkpoint or close
         self.book = Book(self.writer, ledger, settings.warmup_steps, settings.shared_by, warn)
+        self.book.lane.switch_in_book = self.switch
         self._counter = Counter(self._provenance.price, self._reject, warn)
         self._timeline = self._host = HostTimeline(self.book, self._counter)
         self._work = Work()

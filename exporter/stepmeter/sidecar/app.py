@@ -63,14 +63,15 @@ class App:
             self._presence.withdraw()
 
     async def run(self, last_scrape_seconds: float) -> None:
-        """Serve until SIGINT, or until SIGTERM and then one more scrape or that many seconds."""
+        """Serve until SIGINT, or until SIGTERM and then, if there are ranks, one more scrape or that many seconds."""
         loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self._stopping.set)
         loop.add_signal_handler(signal.SIGINT, self._stop_now)
         async with self.serving():
             await self._stopping.wait()
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._scraped_last.wait(), last_scrape_seconds)
+            if last_scrape_seconds and await loop.run_in_executor(self._worker, self._folder.read):
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._scraped_last.wait(), last_scrape_seconds)
         loop.remove_signal_handler(signal.SIGTERM)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one must not cut the last push short
 

@@ -47,7 +47,8 @@ def serving(folder: Path) -> str | None:
 def _urls(folder: Path) -> Iterator[str]:
     for path in sorted(folder.glob(f"*{_SUFFIX}")):
         with contextlib.suppress(OSError):
-            if locks.holder(path, 0) not in (None, os.getpid()):
+            trusted = path.lstat().st_uid in (0, os.geteuid(), folder.stat().st_uid)  # not any user of a shared one
+            if trusted and locks.holder(path, 0) not in (None, os.getpid()):
                 with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", buffering=0) as file:
                     url = (file.read(300) or b"").decode(errors="replace")
                 if url.startswith(("http://", "https://")):

@@ -1,6 +1,5 @@
 """Writes one rank's records, to shared memory where it can and to its own memory where it cannot."""
 
-import contextlib
 import errno
 import mmap
 import os
@@ -12,13 +11,13 @@ from time import monotonic
 from zlib import crc32
 
 from stepmeter.store import layout, locks
-from stepmeter.store.folder import MAX_RANKS, make_folder, own_rank_files, rank_path, sweep
+from stepmeter.store.claim import Claim, claim_rank
+from stepmeter.store.folder import sweep
 from stepmeter.store.layout import BadFileError, Contents
 from stepmeter.store.ledger import Labels, Ledger, Steady
-from stepmeter.store.reader import RANK_SUFFIX, lock_path, read_rank
+from stepmeter.store.reader import read_rank
 
 BEAT_SECONDS = 2.0
-_MAX_NAMESAKES = 1000
 
 
 class Ring:
@@ -60,8 +59,7 @@ class RankWriter:
         self._life_byte = 1 + int.from_bytes(os.urandom(3), "little")
         self._lineage = os.urandom(16)
         self._sequences = dict.fromkeys((layout.BEAT_SLOTS, layout.LEDGER_SLOTS, layout.LABEL_SLOTS), 0)
-        self._lock: locks.Lock | None = None
-        self._path: Path | None = None
+        self._claim: Claim | None = None
         self._file_identity: tuple[int, int] | None = None
         self._closing = threading.Event()
         self._upkeep = threading.RLock()
@@ -69,8 +67,7 @@ class RankWriter:
     def claim(self) -> Contents | None:
         """Take this run and rank in the folder, and return what the last process that had them left."""
         try:
-            path = self._take_name()
-            predecessor = read_rank(path).contents
+            predecessor = read_rank(self._take_name().path).contents
         except FileNotFoundError:
             return None
         except BadFileError as error:
@@ -106,12 +103,8 @@ class RankWriter:
         try:
             if not delete:
                 self._keep_up()
-            elif self._lock and self._path:
-                with contextlib.suppress(OSError):
-                    self._path.unlink()
-                    self._lock.path.unlink()
             self.ring.buffer = bytearray(self.ring.buffer)
-            self._let_go()
+            self._let_go(delete=delete)
         finally:
             self._upkeep.release()
 
@@ -140,67 +133,32 @@ class RankWriter:
             self.wall_offset = offset
         self._write(layout.BEAT_SLOTS, layout.BEAT.pack(now, self.wall_offset))
         try:
-            if not (self._path and self._lock and self._lock.is_in_place()):
+            claim = self._claim
+            if not (claim and claim.lock.is_in_place()):
                 self._let_go()
-                self._path = self._take_name()
+                claim = self._take_name()
                 self.write_labels(self.labels)
-            if self._file_identity is None or locks.file_identity(self._path) != self._file_identity:
-                self._put_in_place(self._path)
+            if self._file_identity is None or locks.file_identity(claim.path) != self._file_identity:
+                self._put_in_place(claim.path)
         except OSError as error:
             self._warn(
                 f"cannot write a rank file in {self.folder} ({error.strerror or error}), so nothing is exported; "
                 "set STEPMETER_DIR to a folder that can be written"
             )
-            if self._lock and self._path and not os.path.lexists(self._path):
-                with contextlib.suppress(OSError):
-                    self._lock.path.unlink()
-                self._let_go()
+            if self._claim and not os.path.lexists(self._claim.path):
+                self._let_go(delete=True)
 
-    def _let_go(self) -> None:
-        if self._lock:
-            self._lock.release()
-        self._lock = self._path = self._file_identity = None
+    def _let_go(self, *, delete: bool = False) -> None:
+        if self._claim:
+            self._claim.give_up(delete=delete)
+        self._claim = self._file_identity = None
 
-    def _take_name(self) -> Path:
-        make_folder(self.folder)
-        for namesake in range(1, _MAX_NAMESAKES):
-            run = self._run if namesake == 1 else f"{self._run}~{namesake}"
-            if path := self._try_name(run, tries=5 if namesake == 1 else 1):
-                if namesake > 1:
-                    self._warn(f"a live process has rank {self.labels.rank} of {self._run!r}; this one is {run!r}")
-                self.labels, self._path = self.labels._replace(run=run), path
-                return path
-        raise OSError(errno.EEXIST, f"{_MAX_NAMESAKES} live processes have this run and rank")
-
-    def _try_name(self, run: str, tries: int) -> Path | None:
-        path = rank_path(self.folder, run, self.labels.rank)
-        if not os.path.lexists(path) and len(os.listdir(self.folder)) >= MAX_RANKS:
-            sweep(self.folder)
-            if len(own_rank_files(self.folder)) >= MAX_RANKS:
-                raise OSError(errno.EDQUOT, f"it holds the limit of {MAX_RANKS} ranks for one user")
-        for _ in range(tries):  # a sweep holds a lock for a moment
-            try:
-                self._lock = self._lock_for(path)
-            except (locks.ForeignFileError, PermissionError):  # in a shared folder, someone took the name first
-                path = path.with_name(f"{path.stem}-{os.urandom(8).hex()}{RANK_SUFFIX}")
-                self._lock = self._lock_for(path)
-            if self._lock:
-                return path
-            time.sleep(0.01 * (tries > 1))
-        return None
-
-    def _lock_for(self, path: Path) -> locks.Lock | None:
-        with contextlib.suppress(FileNotFoundError):
-            if path.lstat().st_uid != os.geteuid() or path.is_dir():
-                raise locks.ForeignFileError(f"{path} is not this user's rank file")
-        lock = locks.acquire(Path(lock_path(path)))
-        if lock:
-            try:
-                lock.add(self._life_byte)
-            except OSError:
-                lock.release()
-                raise locks.ForeignFileError(f"another program holds a lock on {lock.path}") from None
-        return lock
+    def _take_name(self) -> Claim:
+        claim = self._claim = claim_rank(self.folder, self._run, self.labels.rank, self._life_byte)
+        if claim.run != self._run:
+            self._warn(f"a live process has rank {self.labels.rank} of {self._run!r}; this one is {claim.run!r}")
+        self.labels = self.labels._replace(run=claim.run)
+        return claim
 
     def _put_in_place(self, path: Path) -> None:
         """Always a new file: truncating one that is mapped would kill its writer."""
