@@ -4,8 +4,8 @@
     torchrun --nproc-per-node=2 -m benchmarks.integrations transformers lightning
 
 Each round trains a tiny model three times in the real trainer, in a rotating order: bare, with the framework's monitor
-and with ours. A variant's added time is the median over the rounds of its mean step less the bare one's of that round.
-The model is tiny so that its own noise does not drown the difference.
+and with ours. A variant's time is the lower quartile over the rounds of its mean step, since other load only ever adds
+to it. The model is tiny so that its own noise does not drown the difference.
 """
 
 import argparse
@@ -97,7 +97,7 @@ def train_lightning(variant: str, stamp: Stamp, directory: str) -> None:
         def configure_optimizers(self) -> Any:
             return torch.optim.SGD(self.parameters())
 
-    monitors = {
+    monitors: dict[str, Callable[[], Any]] = {
         "theirs": lambda: ThroughputMonitor(
             lambda inputs: len(inputs["input_ids"]), lambda inputs: int(inputs["attention_mask"].sum())
         ),
@@ -181,8 +181,8 @@ def compare(name: str, rounds: int) -> bool:
         measure(variant)
     gc.freeze()  # or a full collection of the frameworks' objects lands on one variant
     results = [{variant: measure(variant) for variant in (VARIANTS * 2)[turn % 3 :][:3]} for turn in range(rounds)]
-    bare = statistics.median(result["bare"] for result in results)
-    theirs, ours = (statistics.median(result[each] - result["bare"] for result in results) for each in VARIANTS[1:])
+    bare, theirs, ours = (statistics.quantiles([result[each] for result in results])[0] for each in VARIANTS)
+    theirs, ours = theirs - bare, ours - bare
     if os.environ.get("RANK", "0") == "0":
         figures = f"bare step {bare:6.0f} µs, theirs {theirs:+5.0f} µs, ours {ours:+5.0f} µs"
         print(
@@ -200,6 +200,8 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.frameworks) - set(FRAMEWORKS):
         parser.error(f"no such framework: {', '.join(sorted(unknown))}")
+    if options.rounds < 2:
+        parser.error("--rounds must be 2 or more")
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")

@@ -1,16 +1,18 @@
 """Trainings with OLMo-core. As a script, those of test_olmo_core.py that need two ranks."""
 
 import os
+import time
 from pathlib import Path
 
 import numpy
+import olmo_core.distributed.parallel
 import torch
 from olmo_core.data import NumpyDataLoaderConfig, NumpyFSLDatasetConfig, TokenizerConfig
 from olmo_core.distributed.parallel import DataParallelType
 from olmo_core.nn.transformer import TransformerConfig
 from olmo_core.optim import AdamWConfig
 from olmo_core.train import Duration, TrainerConfig, prepare_training_environment
-from olmo_core.train.callbacks import CheckpointerCallback, SpeedMonitorCallback
+from olmo_core.train.callbacks import Callback, CheckpointerCallback, GarbageCollectorCallback, SpeedMonitorCallback
 from olmo_core.train.train_module import (
     TransformerDataParallelConfig,
     TransformerTensorParallelConfig,
@@ -33,7 +35,7 @@ def trainer(directory, callbacks, steps=4, dataset=NumpyFSLDatasetConfig, data=N
     directory, cpu = Path(directory), torch.device("cpu")
     model = TransformerConfig.llama_like(d_model=32, vocab_size=128, n_layers=2, n_heads=2, hidden_size_multiple_of=8)
     module = TransformerTrainModuleConfig(
-        rank_microbatch_size=2 * LENGTH, max_sequence_length=LENGTH, optim=AdamWConfig(), **parallel or {}
+        rank_microbatch_size=4 * LENGTH, max_sequence_length=LENGTH, optim=AdamWConfig(), **parallel or {}
     ).build(model.build(init_device="meta"), device=cpu)
     corpus = dataset(
         paths=[str(directory / "corpus.npy")],
@@ -47,6 +49,7 @@ def trainer(directory, callbacks, steps=4, dataset=NumpyFSLDatasetConfig, data=N
     )
     callbacks = {
         "speed_monitor": SpeedMonitorCallback(device_peak_flops_per_second=int(PEAK_TFLOPS * 1e12)),
+        "garbage_collector": GarbageCollectorCallback(enabled=False),
         "checkpointer": CheckpointerCallback(save_async=False, pre_train_checkpoint=False),
         **callbacks,
     }
@@ -60,23 +63,36 @@ def trainer(directory, callbacks, steps=4, dataset=NumpyFSLDatasetConfig, data=N
     return config.build(module, loader)
 
 
+class Before(Callback):
+    priority = StepmeterCallback.priority + 1
+
+    def post_train_batch(self):
+        self.at = time.monotonic()
+
+
+class After(Callback):
+    priority = SpeedMonitorCallback.priority - 1
+    gaps = ()
+
+    def post_step(self):
+        self.gaps = (*self.gaps, time.monotonic() - self.trainer.callbacks["before"].at)
+
+
 def side_by_side(directory, run, **settings):
-    """Our averages and OLMo-core's, from one training."""
-    ours = StepmeterCallback(run=run, warmup_steps=1, peak_tflops=PEAK_TFLOPS)
-    job = trainer(directory, {"stepmeter": ours}, steps=10, **settings)
-    slow_down(job.train_module.model.embeddings, "forward")  # so that the moment between the two callbacks is nothing
+    """Our averages and OLMo-core's from one training, and how far apart the two can have read the clock."""
+    ours, after = StepmeterCallback(run=run, warmup_steps=1, peak_tflops=PEAK_TFLOPS), After()
+    job = trainer(directory, {"stepmeter": ours, "before": Before(), "after": after}, steps=10, **settings)
     job.fit()
     snapshot, theirs = ours.meter.snapshot(), job.callbacks["speed_monitor"]
     return {
         "ours": [snapshot[name] for name in ("steps_per_second_avg", "tokens_per_second_avg", "mfu_avg")],
         "theirs": [theirs.bps_avg, theirs.tps_avg, theirs.mfu_avg / 100],
+        "slack_seconds": max(after.gaps[0], after.gaps[-1]),
     }
 
 
 def forget_mesh():
     """OLMo-core builds one mesh for each process."""
-    import olmo_core.distributed.parallel
-
     olmo_core.distributed.parallel._WORLD_MESH = None
 
 

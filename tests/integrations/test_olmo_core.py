@@ -7,8 +7,14 @@ import pytest
 import torch
 from olmo_core.data import NumpyPaddedFSLDatasetConfig
 from olmo_core.eval import LMEvaluator
-from olmo_core.train import TrainerConfig
-from olmo_core.train.callbacks import Callback, CheckpointerCallback, EvaluatorCallback
+from olmo_core.train import Duration, TrainerConfig
+from olmo_core.train.callbacks import (
+    BatchSizeSchedulerCallback,
+    Callback,
+    CheckpointerCallback,
+    EvaluatorCallback,
+    SequenceLengthSchedulerCallback,
+)
 from olmo_core.train.common import StepSkipRange
 
 from stepmeter import Meter
@@ -24,8 +30,8 @@ def corpus(tmp_path):
 
 
 def assert_agree(averages):
-    assert averages["ours"] == pytest.approx(averages["theirs"], rel=0.02)
-    # The two read the clock moments apart. The work per step has no such slack.
+    """The time of the nine steady steps differs only by the moment between the two callbacks; the work not at all."""
+    assert 9 / averages["ours"][0] == pytest.approx(9 / averages["theirs"][0], abs=averages["slack_seconds"])
     ours, theirs = ([rate / rates[0] for rate in rates] for rates in (averages["ours"], averages["theirs"]))
     assert ours == pytest.approx(theirs, rel=1e-9)
 
@@ -57,7 +63,7 @@ def test_evals_saves_and_fetches_are_each_in_their_place(tmp_path, folder):
     evals, saves = (seen.one("phase_seconds_total", phase=phase) for phase in ("eval", "checkpoint"))
     assert evals >= 2 * DELAY_SECONDS
     assert saves >= 3 * DELAY_SECONDS  # the last is after the last step
-    steady, forward = seen.one("steady_seconds_total"), 4 * 4 * DELAY_SECONDS
+    steady, forward = seen.one("steady_seconds_total"), 4 * 2 * DELAY_SECONDS
     assert forward <= seen.one("part_seconds_total", part="forward") <= steady <= wall - evals - saves
     assert 4 * DELAY_SECONDS <= seen.one("data_wait_seconds_total") <= steady - forward
 
@@ -65,6 +71,22 @@ def test_evals_saves_and_fetches_are_each_in_their_place(tmp_path, folder):
 def test_padding_is_told_by_its_token(tmp_path, folder):
     trainer(tmp_path, {"stepmeter": StepmeterCallback()}, dataset=NumpyPaddedFSLDatasetConfig).fit()
     assert scrape(folder).one("padding_tokens_total") == 4 * BATCH_TOKENS * (LENGTH - 8) / LENGTH
+
+
+def test_a_batch_is_counted_after_a_length_schedule_has_cut_it(tmp_path, folder):
+    schedule = SequenceLengthSchedulerCallback(min_sequence_length=8, warmup_steps=4, truncate=True, keep_multiple_of=8)
+    job, fed = trainer(tmp_path, {"stepmeter": StepmeterCallback(), "lengths": schedule}), []
+    job.train_module.model.embeddings.register_forward_pre_hook(lambda _, ids: fed.append(ids[0].numel()))
+    job.fit()
+    assert scrape(folder).one("tokens_total") == sum(fed) - BATCH_TOKENS < 4 * BATCH_TOKENS  # less the dry run
+
+
+def test_a_new_batch_size_starts_the_averages_anew(tmp_path):
+    ours = StepmeterCallback(warmup_steps=1)
+    sizes = BatchSizeSchedulerCallback([BATCH_TOKENS, 2 * BATCH_TOKENS], [Duration.steps(0), Duration.steps(2)])
+    trainer(tmp_path, {"stepmeter": ours, "sizes": sizes}, steps=5).fit()
+    snapshot = ours.meter.snapshot()
+    assert snapshot["tokens_per_second_avg"] / snapshot["steps_per_second_avg"] == pytest.approx(2 * BATCH_TOKENS)
 
 
 def test_a_skipped_step_is_no_work(tmp_path, folder):

@@ -41,7 +41,7 @@ def _count_input(tensor: Any) -> Counts:
     """A table of integers is taken for token ids. Of anything else, only the samples are known."""
     if getattr(tensor, "is_nested", False):
         return {"samples": tensor.size(0)}
-    shape = getattr(tensor, "shape", ())
+    shape: Any = getattr(tensor, "shape", ())
     if len(shape) == 2 and str(tensor.dtype).endswith(("int64", "int32", "int16")):
         return {"tokens": shape[0] * shape[1], "samples": shape[0], "seq_len": shape[1]}
     return {"samples": shape[0]} if shape else {}

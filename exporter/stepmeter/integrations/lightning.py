@@ -79,6 +79,7 @@ class StepmeterCallback(Callback):  # type: ignore[misc]
             found["flops_per_token"] = Price("flops_per_batch")
         self._session = session = Session(self._given, found, self._count)
         self.meter = session.meter
+        session.time_passes()
         session.pause_in(trainer, "save_checkpoint", "checkpoint")
         self._world_size = trainer.world_size or 1
         self._draws = _Draws(trainer.fit_loop, session) if draws_itself else None

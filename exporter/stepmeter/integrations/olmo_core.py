@@ -1,15 +1,16 @@
 """Meters an OLMo-core Trainer."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from olmo_core.distributed.utils import get_rank, get_world_size
 from olmo_core.nn import attention as olmo_attention
-from olmo_core.train.callbacks import Callback, CheckpointerCallback, EvaluatorCallback
+from olmo_core.train.callbacks import Callback, CheckpointerCallback, EvaluatorCallback, SpeedMonitorCallback
 
 from stepmeter.hook.lifecycle import is_failure
 from stepmeter.hook.meter import Meter
-from stepmeter.integrations.batches import Counts, count_kept
+from stepmeter.integrations.batches import count_kept
 from stepmeter.integrations.session import Session, checked, harmless, has_price
 from stepmeter.records import Price
 
@@ -52,7 +53,6 @@ class StepmeterCallback(Callback):  # type: ignore[misc]
         """The Meter of the current or the last fit."""
         self._session: Session | None = None
         self._pad_token_id: int | None = None
-        self._counts: Counts = {}
         self._trained = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -72,41 +72,57 @@ class StepmeterCallback(Callback):  # type: ignore[misc]
         self._session = session = Session(given, found)
         self.meter = session.meter
         self._pad_token_id = _pad_token_id(trainer.data_loader)
+        session.time_passes()
+        session.wrap(trainer.train_module, "train_batch", self._train_batch)
         for name in ("save_checkpoint", "save_checkpoint_async"):
             session.pause_in(trainer, name, "checkpoint")
         for callback in trainer.callbacks.values():
             if isinstance(callback, CheckpointerCallback):  # it first waits for the previous asynchronous save
                 session.pause_in(callback, "_save_checkpoint", "checkpoint")
+            elif isinstance(callback, SpeedMonitorCallback):
+                session.wrap(callback, "reset", self._reset)
             elif isinstance(callback, EvaluatorCallback):
                 session.pause_in(
                     callback, "perform_eval" if hasattr(callback, "perform_eval") else "_perform_eval", "eval"
                 )
 
+    def _reset(self, method: Callable[[], None]) -> None:
+        """A change of batch size starts the SpeedMonitorCallback's averages anew, and so ours."""
+        method()
+        if self._session:
+            self._session.meter.reset()
+
     def pre_load_batch(self) -> None:
         if session := self._session:
             session.switch("data")
 
-    @harmless
     def pre_step(self, batch: dict[str, Any]) -> None:
         if session := self._session:
-            session.switch("forward")
-            self._counts = counts = session.measure(batch)  # now, since the train module takes the batch apart
-            if self._pad_token_id is not None and "padding" not in counts and "input_ids" in batch:
-                counts["padding"] = count_kept(batch["input_ids"] == self._pad_token_id)
+            session.switch(None)
+
+    def _train_batch(self, method: Callable[..., Any], /, batch: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Count here: in `pre_step` a later callback may still cut the batch, and the step may be one to skip."""
+        if self._session and not (args[0] if args else kwargs.get("dry_run")):
+            self._session.switch("forward")
+            self._count(self._session, batch)
+            self._trained = True
+        return method(batch, *args, **kwargs)
+
+    @harmless
+    def _count(self, session: Session, batch: dict[str, Any]) -> None:
+        counts = session.measure(batch)
+        if self._pad_token_id is not None and "padding" not in counts and "input_ids" in batch:
+            counts["padding"] = count_kept(batch["input_ids"] == self._pad_token_id)
+        session.add(counts)
 
     def pre_optim_step(self) -> None:
         if session := self._session:
             session.switch("optimizer")
-            session.add(self._counts)
-            self._trained = True
 
     def post_train_batch(self) -> None:
-        if session := self._session:
-            if self._trained:
-                self._trained = False
-                session.step()
-            else:  # one of `steps_to_skip`
-                session.switch(None)
+        if self._session and self._trained:
+            self._session.step()
+        self._trained = False
 
     def post_epoch(self) -> None:
         if session := self._session:

@@ -81,6 +81,9 @@ class Session:
         self._notices = Notices()
         self._wrappers = Wrappers()
         self._passes = PassTimer(self.switch)
+
+    def time_passes(self) -> None:
+        """Give each backward pass to `backward`, and its end to `wait`."""
         if self._enabled:
             self._passes.start()
 

@@ -127,10 +127,11 @@ class StepmeterCallback(TrainerCallback):  # type: ignore[misc]
         session.wrap(trainer, "training_step", train, "no tokens are counted")
         session.wrap(trainer, "_run_epoch", run_epoch)  # without it, a failure shows when the process exits
         session.wrap(trainer, "_save_checkpoint", save)
-        for name in ("_save_checkpoint", "save_model"):
+        for name in ("_save_checkpoint", "save_model", "_load_best_model"):
             session.pause_in(trainer, name, "checkpoint")
         for name in ("evaluate", "predict"):
             session.pause_in(trainer, name, "eval")
+        session.time_passes()
         if (trainer.args.world_size or 1) > 1:
             # The Trainer gathers its label counts after a fetch, and TRL its metrics after a forward pass.
             session.time_as(trainer.accelerator, "gather", "wait")
