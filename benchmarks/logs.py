@@ -60,6 +60,11 @@ def example_line(step: int, seconds: float, stamp: float) -> str:
     return dllogger([step // 390, step % 390 + 1, 390], stamp, {**data, "took": seconds, "lrate": "3.67E-04"})
 
 
+def untimed_line(step: int, seconds: float, stamp: float) -> str:
+    data: dict[str, object] = {"lr": 0.1, "train.compute_ips": 1e4 / seconds, "train.data_time": seconds / 4e4}
+    return dllogger([step // 390, step % 390 + 1], stamp, {**data, "train.compute_time": seconds})
+
+
 def maxtext_line(step: int, seconds: float, stamp: float) -> str:
     rates = f"TFLOP/s/device: {3800 / seconds:.3f}, Tokens/s/device: {49152 / seconds:.3f}"
     return f"completed step: {step}, seconds: {seconds:.3f}, {rates}, total_weights: 196608, loss: {seconds / 3:.3f}\n"
@@ -77,7 +82,7 @@ def write_log(path: Path, line: Line, size_bytes: int) -> Path:
 
 
 def cost(*words: object) -> Cost:
-    process = subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
@@ -117,13 +122,15 @@ def main() -> int:
     size_bytes = int(parser.parse_args().gigabytes * 1e9)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        nemo = write_log(folder / "nemo", nemo_line, size_bytes // 10)
+        nemo, listed, untimed = (
+            write_log(folder / line.__name__, line, size_bytes // 10)
+            for line in (nemo_line, example_line, untimed_line)
+        )
         met = [
             against_json_loop("NeMo's DLLogger, steps 10 to 30", nemo),
             against_json_loop("NeMo's DLLogger, every step", nemo, *EVERY_STEP),
-            against_json_loop(
-                "DLLogger with listed steps", write_log(folder / "listed", example_line, size_bytes // 10)
-            ),
+            against_json_loop("DLLogger with listed steps", listed),
+            against_json_loop("DLLogger with timestamps alone", untimed),
             *at_full_size("NeMo's DLLogger", folder, nemo_line, size_bytes),
             *at_full_size("MaxText", folder, maxtext_line, size_bytes),
         ]

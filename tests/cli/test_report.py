@@ -10,6 +10,7 @@ import pytest
 
 from tests.support import logs
 from tests.support.logs import JOB, log_of, report_on, run_report, saved, warned
+from tests.support.models import MODEL_T
 from tests.support.processes import STEPMETER, cli
 
 CALCULATOR = {
@@ -56,7 +57,7 @@ def test_every_prefix_that_the_calculator_takes(tmp_path):
 
 
 def test_a_config_and_a_device_of_the_table(log, tmp_path):
-    config = saved(tmp_path, json.dumps(logs.MODEL_T), "config.json")
+    config = saved(tmp_path, json.dumps(MODEL_T), "config.json")
     for flag in ("--model_type", "--model", "--model-type"):
         report = report_on(log, *JOB, flag, config, "--accelerator_type", "NVIDIA H100 PCIe")
         assert report["mfu"] == pytest.approx(logs.MODEL_T_FLOPS_PER_TOKEN * 512 / 756.5e12)

@@ -199,6 +199,12 @@ def test_a_job_that_starts_again_warms_up_again(rig, name, mode):
     assert (*counted(scrape), scrape.one("global_step"), scrape.one("steps_per_second")) == (14, 1, 4, 0.25)
 
 
+def test_progress_includes_the_steps_before_a_resume(rig):
+    rig.write(logs.megatron(step, 2.0) for step in (510, 520, 530))
+    scrape = rig.start()
+    assert (scrape.one("tokens_total"), scrape.one("progress_tokens")) == (30 * TOKENS_PER_STEP, 530 * TOKENS_PER_STEP)
+
+
 def test_a_leap_to_a_later_checkpoint_is_no_work(rig):
     rig.write(log_of(logs.dllogger, [2.0] * 5) + log_of(logs.dllogger, [2.0] * 3, 501, START + 60))
     assert counted(rig.start()) == (8, 1)
@@ -225,6 +231,12 @@ def test_buffered_output_is_no_stall(rig):
     rig.append(lines[:60])
     assert rig.poll(125).states() == ["training"]
     assert rig.poll(125).states() == ["stalled"]
+
+
+def test_a_whole_log_that_arrives_at_once_does_not_hide_a_stall_for_long(rig):
+    rig.start()
+    rig.append(log_of(logs.maxtext, [20.0] * 1000))
+    assert rig.poll(1810).states() == ["stalled"]
 
 
 def test_time_without_a_follower_is_no_stall(rig):

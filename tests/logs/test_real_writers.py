@@ -6,7 +6,8 @@ import types
 
 import pytest
 
-from tests.support.logs import MODEL_T, report_on, saved
+from tests.support.logs import report_on, saved
+from tests.support.models import MODEL_T
 
 
 def train(folder, resume=None, **options):

@@ -9,15 +9,6 @@ from typing import NamedTuple
 from stepmeter.cli.main import main
 
 START = 1_750_000_000.0
-MODEL_T = {
-    "model_type": "llama",
-    "num_hidden_layers": 2,
-    "hidden_size": 64,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 4,
-    "intermediate_size": 256,
-    "vocab_size": 1000,
-}
 MODEL_T_FLOPS_PER_TOKEN = 1_367_040
 """At a length of 128. Every log here is of 32 samples of that length a step, on 4 devices."""
 JOB = ("--batch_size", 32, "--seq_len", 128, "--num_accelerators", 4)

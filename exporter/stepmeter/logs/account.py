@@ -12,6 +12,7 @@ from stepmeter.store.ledger import FLOPS, SAMPLES, TOKENS, Ledger, Steady
 
 WARMUP_STEPS = 2
 _RECENT = 9
+_LONGEST_BURST_SECONDS = 1800.0
 
 
 class Account:
@@ -56,6 +57,9 @@ class Account:
         work = job.work(Logged.of(span))
         has = sum(bit for bit, amount in zip((SAMPLES, TOKENS, FLOPS), work, strict=True) if amount > 0)
         done = Steady(*(0.0 if isnan(amount) else amount * span.steps for amount in (1.0, span.step_seconds, *work)))
+        if not span.age:  # the job's progress at its checkpoint, taking earlier steps to be like this one
+            earlier = max(0, span.step - span.steps) / span.steps
+            ledger.progress_tokens, ledger.progress_flops = earlier * done.tokens, earlier * done.flops
         ledger.add_work(done.steps, done.samples, done.tokens, done.flops)
         ledger.global_step = span.step
         if has & ~ledger.known:  # earlier steps lack this count, so a rate across them would be too low
@@ -84,8 +88,9 @@ class Account:
             ledger.warming_up, ledger.state_at = warming_up, max(at, ledger.started_at)
         ledger.open_at = ledger.last_step_at = at
         self._shown_seconds = 0.0
-        lines = max(STALL_STEPS, 2 * max(self._burst_lines, default=0))
-        ledger.stall_limit_seconds = max(MIN_STALL_SECONDS, lines * self.line_seconds or FIRST_STEP_SECONDS)
+        by_lines = STALL_STEPS * self.line_seconds or FIRST_STEP_SECONDS
+        by_bursts = min(2 * max(self._burst_lines, default=0) * self.line_seconds, _LONGEST_BURST_SECONDS)
+        ledger.stall_limit_seconds = max(MIN_STALL_SECONDS, by_lines, by_bursts)
 
     def end(self, now: float, *, failed: bool = False) -> None:
         ledger = self.ledger

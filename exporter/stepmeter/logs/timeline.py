@@ -46,8 +46,10 @@ class Timeline:
         spans: list[Span] = []
         last, stamp_before, age = self._step, self._stamp, self._age
         for step, seconds, stamp, detail in readings:
-            if detail is PLAIN and step > last and age and seconds > 0:  # what _add does, at a fifth of the cost
-                spans.append((step, step - last, seconds, (stamp - stamp_before) / (step - last), age, detail))
+            if detail is PLAIN and step > last and age and (seconds > 0 or stamp > stamp_before):
+                # What _add does, at a fraction of its cost.
+                wall = (stamp - stamp_before) / (step - last)
+                spans.append((step, step - last, seconds if seconds > 0 else wall, wall, age, detail))
                 last, stamp_before, age = step, stamp, age + 1
                 continue
             if last != self._step:
