@@ -105,6 +105,8 @@ class Feeds:
         return batch
 
     def _count(self, batch: Any) -> Counts:
+        if any(placement.is_shard(0) for placement in getattr(batch, "placements", ())):
+            return {}  # a DTensor's shape is that of all ranks' rows
         counts = count_batch(batch)
         if "tokens" not in counts and isinstance(batch, Mapping):
             # Under names that we do not know, ids are still ids if all tables agree and nothing else could be input.

@@ -79,7 +79,7 @@ class Loop(PassTimer):
             self._move_here()
 
     def on_own_thread(self) -> bool:
-        return get_ident() == self.calls.thread
+        return get_ident() == self.calls.thread or self._adopts(None)
 
     def _move_here(self) -> None:
         self.stop()
@@ -87,8 +87,13 @@ class Loop(PassTimer):
         self.start()
 
     def _adopts(self, module: Any) -> bool:
-        """The optimizer may have been built on one thread for training on another."""
-        if self._has_gradients or self._reporter.meter or not (self._has_grad() and size(module)):
+        """Training may move to another thread between steps. None stands for a compiled function."""
+        if self._forwarded or self._has_gradients or not self._has_grad():
+            return False
+        usual = self._reporter.usual
+        if self._reporter.meter and module is not (usual and usual()):
+            return False
+        if module is not None and not size(module):
             return False
         self._move_here()
         return True

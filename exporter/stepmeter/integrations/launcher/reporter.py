@@ -22,12 +22,16 @@ WHOLE_SHARE = 0.95
 
 
 class Reporter:
-    def __init__(self, arguments: dict[str, Any], make_meter: Callable[..., Meter]) -> None:
+    def __init__(
+        self, arguments: dict[str, Any], make_meter: Callable[..., Meter], pipelined: Callable[[], bool]
+    ) -> None:
         self.meter: Meter | None = None
         self.usual: weakref.ref[Any] | None = None
         """The module of the last step. Another step of it needs nothing but the Meter."""
         self._given = arguments
         self._make_meter = make_meter
+        self._pipelined = pipelined
+        self._standing_doubt = ""
         self.counts_flops = os.environ.get(COUNT_VARIABLE) == "1"
         self._counts_samples = self.counts_flops or bool(arguments.keys() & {"flops_per_sample", "model"})
         self._model: Callable[[], Any] = lambda: None
@@ -65,15 +69,25 @@ class Reporter:
             self._model = weakref.ref(_unwrapped(model))
             self._trains_in_eval_mode = not model.training
             found["shared_by"] = shared_by(model)
+            self._standing_doubt = self._doubt_about_layout(model, found["shared_by"])
             if isinstance(model, sys.modules["torch"].nn.DataParallel):
                 found["devices"] = len(model.device_ids) or 1
-            if not self._given.keys() & {"model", "flops_per_token", "flops_per_sample"}:
+            if self._standing_doubt:
+                found["flops_per_token"] = Price("")
+            elif not self._given.keys() & {"model", "flops_per_token", "flops_per_sample"}:
                 price = self._price(tally, trained_size)
                 found["flops_per_token"], self._is_priced = price or Price(""), price is not None
         if self.meter is not None:
             self.meter.close()
         self.meter = self._make_meter(**{**found, **self._given})
         return self.meter
+
+    def _doubt_about_layout(self, model: Any, sharing: int) -> str:
+        if self._pipelined():
+            return "only the first stage of a pipeline sees them"
+        if "shared_by" not in self._given and shared_by(model, before_context_split=True) != sharing:
+            return "under context parallelism, a batch may be whole or a shard (--shared-by settles it)"
+        return ""
 
     def _price(self, tally: Tally, trained_size: int) -> Price | None:
         name = type(_unwrapped(tally.model)).__name__
@@ -93,6 +107,8 @@ class Reporter:
     def step(self, tally: Tally, seconds: float | None = None) -> None:
         meter = self.meter
         assert meter is not None
+        if self._standing_doubt:
+            tally = Tally(doubt=self._standing_doubt)
         if not tally.doubt and len(tally.batches) == 1:
             meter.step(**tally.batches[0], seconds=seconds)
         else:

@@ -29,7 +29,7 @@ class Session:
         self._compiles = CompileWatch()
         self._reporter: Reporter | None = None
         self._meter: Meter | None = None  # the latest of our making
-        self._making_meter = False
+        self._making_meter = self._pipelined = False
 
     def start(self, when_imported: WhenImported, finder: Callable[..., Any]) -> None:
         """`finder` runs in every import, so also in those that a compiled function makes."""
@@ -39,6 +39,7 @@ class Session:
         os.register_at_fork(after_in_child=self._leave_to_parent)
         when_imported("torch", self._watch_torch)
         when_imported("torch._dynamo.eval_frame", self._watch_dynamo)
+        when_imported("torch.distributed.pipelining.stage", self._watch_stages)
         frameworks.watch(self, when_imported)
 
     @functools.cached_property
@@ -115,6 +116,16 @@ class Session:
         except (AttributeError, TypeError) as error:
             self._lacks(error)
 
+    def _watch_stages(self, module: Any) -> None:
+        original = module._PipelineStageBase.__init__
+
+        @functools.wraps(original)
+        def __init__(*args: Any, **kwargs: Any) -> None:
+            self._pipelined = True
+            original(*args, **kwargs)
+
+        module._PipelineStageBase.__init__ = __init__
+
     def _lacks(self, error: Exception) -> None:
         """Without one of torch's private calls we could not keep out of compiled graphs. Callbacks need none."""
         self._close_loop()
@@ -136,7 +147,7 @@ class Session:
     def _open_loop(self) -> Loop | None:
         if not wrap_torch():
             return None
-        self._reporter = Reporter(self.arguments, self._make_meter)
+        self._reporter = Reporter(self.arguments, self._make_meter, lambda: self._pipelined)
         self._compiles.loop = loop = Loop(self._torch, self._reporter, self._step_back)
         loop.open()
         return loop

@@ -1,0 +1,53 @@
+"""Runs a script of scenarios with the launcher and without it."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.support.processes import STEPMETER, Scrape, scrape, torchrun
+
+SCRIPTS = Path(__file__).parent / "scripts"
+
+
+class Launch(NamedTuple):
+    out: Path
+    seen: Scrape
+    stderr: str
+
+    def outcome(self, name, rank=0):
+        outcome = json.loads((self.out / f"{name}.{rank}.json").read_text())
+        assert "error" not in outcome, outcome["error"]
+        return outcome
+
+    def names(self):
+        return sorted({path.name.split(".")[0] for path in self.out.glob("*.json")})
+
+    def said(self, name, rank=0):
+        return "\n".join(self.outcome(name, rank)["said"])
+
+
+def launch(directory, script, *, ranks=1, metered=True, flags=()):
+    out, folder = directory / ("metered" if metered else "bare"), directory / f"ranks-{metered}"
+    out.mkdir()
+    command = [*(torchrun(ranks) if ranks > 1 else [sys.executable]), str(SCRIPTS / script), str(out)]
+    if metered:
+        command = [*STEPMETER, "run", "--no-serve", *flags, "--", *command]
+    environment = {**os.environ, "STEPMETER_DIR": str(folder), "PYTHONHASHSEED": "0"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=out)
+    assert done.returncode == 0, done.stderr
+    return Launch(out, scrape(folder), done.stderr)
+
+
+def assert_unharmed(bare, metered, ranks=1):
+    """The same results to the bit, the same graphs, breaks and recompiles, the same warnings, and no fault."""
+    assert bare.names() == metered.names() != []
+    for name in bare.names():
+        for rank in range(ranks):
+            expected, found = bare.outcome(name, rank), metered.outcome(name, rank)
+            for key in ("result", "dynamo", "warnings"):
+                assert found[key] == expected[key], f"{key} of {name}"
+            assert "no longer metered" not in metered.said(name, rank), name
+    assert metered.seen.sum("hook_errors_total") == 0

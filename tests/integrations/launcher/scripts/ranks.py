@@ -1,0 +1,101 @@
+"""Hand-written loops on two ranks. Unless it says otherwise, each rank makes 5 steps of 3 × 8 tokens."""
+
+import contextlib
+
+import torch
+import torch.distributed as dist
+from harness import RANK, ROWS, STEPS, WIDTH, Net, backend, distributed, ids, loss_of, main, train
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+
+def with_buffers():
+    model = Net()
+    model.body.append(nn.InstanceNorm1d(8, track_running_stats=True))
+    model.register_buffer("spare", torch.zeros(WIDTH))
+    return model
+
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    fully_shard(model.body, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+@distributed
+def ddp():
+    torch.manual_seed(RANK)
+    return train(DistributedDataParallel(with_buffers()))
+
+
+@distributed
+def ddp_uneven_with_accumulation():
+    model = DistributedDataParallel(Net(), find_unused_parameters=True)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(STEPS):
+        for context in (model.no_sync(), contextlib.nullcontext()):
+            with context:
+                (loss := loss_of(model(ids(rows=1 + RANK)))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return loss.item()
+
+
+@distributed
+def ddp_zero():
+    model = DistributedDataParallel(Net())
+    return train(model, optimizer=ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1))
+
+
+@distributed
+def ddp_compiled():
+    return train(torch.compile(DistributedDataParallel(with_buffers()), backend=backend))
+
+
+@distributed
+def ddp_of_compiled():
+    return train(DistributedDataParallel(torch.compile(Net(), backend=backend, fullgraph=True)))
+
+
+@distributed
+def fsdp2():
+    return train(sharded(Net()))
+
+
+@distributed
+def fsdp2_compiled():
+    return train(torch.compile(sharded(Net()), backend=backend))
+
+
+@distributed
+def tensor_parallel():
+    plan = {"body.0": ColwiseParallel(), "body.3": RowwiseParallel()}
+    model = parallelize_module(Net(), init_device_mesh("cpu", (2,)), plan)
+    return train(model, optimizer=torch.optim.SGD(model.parameters(), lr=0.1, foreach=False))
+
+
+@distributed
+def pipeline():
+    net = Net()
+    stage = PipelineStage(nn.Sequential(net.body, net.head) if RANK else net.embed, RANK, 2, torch.device("cpu"))
+    schedule = ScheduleGPipe(stage, ROWS, loss_fn=lambda output, _target: loss_of(output))
+    optimizer, losses = torch.optim.SGD(stage.submod.parameters(), lr=0.1), []
+    for _ in range(STEPS):
+        schedule.step(target=ids(), losses=losses) if RANK else schedule.step(ids())
+        optimizer.step()
+        optimizer.zero_grad()
+    return [loss.item() for loss in losses]
+
+
+@distributed
+def context_parallel():
+    return train(fully_shard(Net(), mesh=init_device_mesh("cpu", (2,), mesh_dim_names=("cp",))))
+
+
+if __name__ == "__main__":
+    main()
