@@ -1,12 +1,15 @@
 """What the chart renders, and that its containers start."""
 
+import base64
 import json
 import os
 import stat
 import subprocess
 import sys
+import urllib.error
 from pathlib import Path
 
+import bcrypt
 import pytest
 import yaml
 
@@ -215,6 +218,25 @@ def test_the_rendered_sidecar_serves_the_trainer_and_stays_for_a_last_scrape(tmp
         assert process.wait(20) == 0
     assert last.one("tokens_total", run="finetune", host="node-7") == 300
     assert last.states() == ["finished"]
+
+
+def test_the_rendered_sidecar_obeys_its_secret_and_serves_nothing_without_it(tmp_path, folder, templated_pod):
+    port, secret = free_port(), tmp_path / "secret"
+    pod = templated_pod(f"directory={folder}", "listenHost=127.0.0.1", f"port={port}", "webConfig.secretName=web")
+    (sidecar,) = pod["spec"]["initContainers"]
+    sidecar["args"] = [word.replace(sidecar["volumeMounts"][1]["mountPath"], str(secret)) for word in sidecar["args"]]
+    secret.mkdir()  # what the kubelet mounts for an optional Secret that is absent
+    with started(sidecar, pod) as process:
+        assert process.wait(60) == 1
+
+    users = {"prometheus": bcrypt.hashpw(b"password", bcrypt.gensalt(4)).decode()}
+    (secret / "web.yml").write_text(yaml.safe_dump({"basic_auth_users": users}))
+    url, password = f"http://127.0.0.1:{port}/metrics", base64.b64encode(b"prometheus:password").decode()
+    with started(sidecar, pod) as process:
+        eventually(lambda: get(url, Authorization=f"Basic {password}"))
+        with pytest.raises(urllib.error.HTTPError, match="401"):
+            get(url)
+        process.kill()
 
 
 def test_the_rendered_daemonset_starts_and_passes_its_probes(folder):

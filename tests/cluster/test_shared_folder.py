@@ -150,3 +150,17 @@ def test_one_user_cannot_alter_anothers_series_or_stop_the_sidecar(node):
     node.train(ANN, 3)
     assert node.scrape().one("tokens_total", user=ANN) == 123  # nor keep her next start from carrying on
     assert sidecar.poll() is None
+
+
+def test_a_full_folder_harms_no_job_and_no_series(node):
+    node.host.run("mount", "-o", "remount,bind,ro", "/")  # on this host alone, as ProtectSystem=strict does
+    node.serve()
+    ann = node.train(ANN, 100)
+    filler = node.host.enter(as_user(BOB, "dd", "if=/dev/zero", f"of={FOLDER}/filler", "bs=1M", "count=300"))
+    assert filler.wait(60) == 1  # no space left
+
+    step(ann, 20)
+    late = node.train(BOB, 7)
+    late.stdin.close()
+    assert late.wait(60) == 0
+    assert node.scrape().values("tokens_total") == [120]

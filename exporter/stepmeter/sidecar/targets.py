@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from stepmeter.errors import StepmeterError
 from stepmeter.text import printable
 
 POLL_SECONDS = 1.0
+_MAX_CPU_SHARE = 0.05  # a look at thousands of ranks is slow
 _EXIT_WAIT_SECONDS = 5.0
 _ONE_TARGET = re.compile(r'\[\{"targets": \["[^"]+"\], "labels": \{.*\}\}\]\n')
 
@@ -37,8 +39,9 @@ class TargetFile:
 
         def follow() -> None:
             while not leaving.is_set():
+                began = time.thread_time()
                 self._update(wanted)
-                leaving.wait(POLL_SECONDS)
+                leaving.wait(max(POLL_SECONDS, (time.thread_time() - began) / _MAX_CPU_SHARE))
             self._update(lambda: False)
 
         thread = threading.Thread(target=follow, name="stepmeter-targets", daemon=True)
