@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import shutil
 import stat
 import subprocess
 import sys
@@ -63,6 +64,14 @@ def test_the_dashboards_are_the_source_files(default):
     shipped = {name: json.loads(text) for item in maps for name, text in item["data"].items()}
     assert shipped == {path.name: json.loads(path.read_text()) for path in ROOT.glob("grafana/dashboards/*.json")}
     assert {item["metadata"]["labels"]["grafana_dashboard"] for item in maps} == {"1"}
+
+
+def test_a_copy_that_lost_its_links_is_refused(tmp_path):
+    chart = shutil.copytree(CHART, tmp_path / "chart", ignore=shutil.ignore_patterns("files"))
+    with pytest.raises(CommandError, match="files/dashboards is empty"):
+        render(chart=chart)
+    with pytest.raises(CommandError, match="holds no rules"):
+        render(*EVERY_API, "--set=dashboards.enabled=false", chart=chart)
 
 
 def test_tuning_changes_what_it_names_and_nothing_else(tuned):

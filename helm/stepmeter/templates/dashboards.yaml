@@ -13,5 +13,7 @@ metadata:
 data:
   {{- /* Grafana's sidecar writes every ConfigMap's keys into one folder, so the name must be ours alone. */}}
   stepmeter-{{ base $path | trimPrefix "stepmeter-" }}: {{ $.Files.Get $path | fromJson | toRawJson | quote }}
+{{- else }}
+{{- fail "files/dashboards is empty: it must be a link to grafana/dashboards, as in a git checkout" }}
 {{- end }}
 {{- end }}
