@@ -39,16 +39,13 @@ def claim_rank(folder: Path, run: str, rank: str, life_byte: int) -> Claim:
 
 
 def _claim_name(run: str, path: Path, life_byte: int, tries: int) -> Claim | None:
-    names = os.listdir(path.parent)
+    names = [name for name in os.listdir(path.parent) if name.endswith(RANK_SUFFIX)]
     if path.name not in names and len(names) >= MAX_RANKS:
         sweep(path.parent)
         if len(own_rank_files(path.parent)) >= MAX_RANKS:
             raise OSError(errno.EDQUOT, f"it holds the limit of {MAX_RANKS} ranks for one user")
     prefix = f"{path.stem}-"
-    earlier = [
-        path,
-        *(path.with_name(name) for name in names if name.startswith(prefix) and name.endswith(RANK_SUFFIX)),
-    ]
+    earlier = [path, *(path.with_name(name) for name in names if name.startswith(prefix))]
     for _ in range(tries):  # a sweep holds a lock for a moment
         try:
             lock = _lock(path, life_byte)

@@ -62,7 +62,8 @@ class RankWriter:
         self._claim: Claim | None = None
         self._file_identity: tuple[int, int] | None = None
         self._closing = threading.Event()
-        self._upkeep = threading.RLock()
+        self._upkeep = threading.RLock()  # held across calls to the file system, so no step may wait for it
+        self._labelling = threading.RLock()
 
     def claim(self) -> Contents | None:
         """Take this run and rank in the folder, and return what the last process that had them left."""
@@ -89,7 +90,7 @@ class RankWriter:
             self._warn(f"no thread could be started ({error}), so a deleted rank file will not come back")
 
     def write_labels(self, labels: Labels) -> None:
-        with self._upkeep:
+        with self._labelling:
             self.labels = labels._replace(run=self.labels.run)
             self._write(layout.LABEL_SLOTS, layout.encode_labels(self.labels))
 
