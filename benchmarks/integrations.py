@@ -183,12 +183,12 @@ def compare(name: str, rounds: int) -> bool:
     results = [{variant: measure(variant) for variant in (VARIANTS * 2)[turn % 3 :][:3]} for turn in range(rounds)]
     bare, theirs, ours = (statistics.quantiles([result[each] for result in results])[0] for each in VARIANTS)
     theirs, ours = theirs - bare, ours - bare
-    if os.environ.get("RANK", "0") == "0":
-        figures = f"bare step {bare:6.0f} µs, theirs {theirs:+5.0f} µs, ours {ours:+5.0f} µs"
-        print(
-            f"{name:12} {figures}: ratio {ours / theirs:.2f}, target 1 or less, {'met' if ours <= theirs else 'MISSED'}"
-        )
-    return ours <= theirs
+    if os.environ.get("RANK", "0") != "0":
+        return True  # the first rank judges, since Lightning's monitor runs there alone
+    figures = f"bare step {bare:6.0f} µs, theirs {theirs:+5.0f} µs, ours {ours:+5.0f} µs"
+    ratio = ours / theirs if theirs > 0 else float("inf")
+    print(f"{name:12} {figures}: ratio {ratio:.2f}, target 1 or less, {'met' if ratio <= 1 else 'MISSED'}")
+    return ratio <= 1
 
 
 def main() -> int:
@@ -196,16 +196,21 @@ def main() -> int:
     parser.add_argument(
         "frameworks", nargs="*", metavar="FRAMEWORK", help=f"of {', '.join(FRAMEWORKS)}; all by default"
     )
-    parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--rounds", type=int, default=120)
     options = parser.parse_args()
     if unknown := set(options.frameworks) - set(FRAMEWORKS):
         parser.error(f"no such framework: {', '.join(sorted(unknown))}")
     if options.rounds < 2:
         parser.error("--rounds must be 2 or more")
+    names = options.frameworks or list(FRAMEWORKS)
+    if "RANK" in os.environ and "olmo_core" in names:
+        parser.error("olmo_core is measured on one rank only: name the other frameworks")
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
-    met = [compare(name, options.rounds) for name in options.frameworks or FRAMEWORKS]
+    met = [compare(name, options.rounds) for name in names]
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
     return 0 if all(met) else 1
 
 

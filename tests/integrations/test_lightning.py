@@ -89,10 +89,13 @@ class TwoOptimizers(Task):
 def test_two_optimizers_make_one_step(folder):
     task = TwoOptimizers()
     slow_down(task.up, "forward")
-    trainer(StepmeterCallback(warmup_steps=0), max_steps=6).fit(task, loader())  # Lightning counts both
+    job = trainer(StepmeterCallback(warmup_steps=0), max_steps=6)
+    job.fit(task, loader())  # Lightning counts both
     seen = scrape(folder)
     assert (seen.one("steps_total"), seen.one("tokens_total")) == (3, 3 * 64)
     assert seen.one("part_seconds_total", part="forward") >= 6 * DELAY_SECONDS
+    assert min(seen.one("part_seconds_total", part=part) for part in ("backward", "optimizer")) > 0
+    assert not any(optimizer._optimizer_step_pre_hooks for optimizer in job.optimizers)
 
 
 def test_flops_per_batch_is_read_as_the_throughput_monitor_reads_it(folder):

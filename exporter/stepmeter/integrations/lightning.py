@@ -1,6 +1,7 @@
 """Meters a Lightning Trainer, from the `lightning` or the `pytorch_lightning` package."""
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -30,7 +31,7 @@ __all__ = ["StepmeterCallback"]
 # Our entry in a checkpoint. As a callback's state, it would bring a warning to whoever resumes without the callback.
 STATE_KEY = "stepmeter"
 # Lightning opens a profiler section for each hook of each callback, but skips one that is None.
-IDLE_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
+IDLE_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward", "on_before_optimizer_step")
 
 
 class StepmeterCallback(Callback):  # type: ignore[misc]
@@ -79,23 +80,22 @@ class StepmeterCallback(Callback):  # type: ignore[misc]
             found["flops_per_token"] = Price("flops_per_batch")
         self._session = session = Session(self._given, found, self._count)
         self.meter = session.meter
-        session.time_passes()
         session.pause_in(trainer, "save_checkpoint", "checkpoint")
         self._world_size = trainer.world_size or 1
         self._draws = _Draws(trainer.fit_loop, session) if draws_itself else None
         _time_fetches(trainer.fit_loop.epoch_loop, session, self._draws)
-        if not pl_module.automatic_optimization:
-            self._follow_manual_steps(trainer.optimizers)
+        if pl_module.automatic_optimization:
+            session.time_backward(trainer.strategy)
+        else:
+            self._time_manual_steps(trainer.optimizers)
+        if self._world_size > 1 or not pl_module.automatic_optimization:
+            session.time_passes()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if session := self._session:
             session.switch("forward")
             if not self._draws:
                 self._counts = session.measure(batch)  # now, since `training_step` may take the batch apart
-
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if not is_compiling() and (session := self._session):
-            session.switch("optimizer")
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if session := self._session:
@@ -149,17 +149,20 @@ class StepmeterCallback(Callback):  # type: ignore[misc]
         if self._session:
             self._progress = self._session.progress(self._steps, self._world_size)
 
-    def _follow_manual_steps(self, optimizers: list[Any]) -> None:
+    def _time_manual_steps(self, optimizers: list[Any]) -> None:
         """In manual optimization, another forward pass may follow an optimizer's step within the batch."""
-        with contextlib.suppress(AttributeError, TypeError):  # these two run inside a compiled `training_step`
-            hide(StepmeterCallback.on_before_optimizer_step, StepmeterCallback._after_manual_step)
+        with contextlib.suppress(AttributeError, TypeError):  # the hooks may run inside a compiled `training_step`
+            hide(StepmeterCallback._switch_unless_traced)
         for optimizer in optimizers:
-            if hasattr(optimizer, "register_step_post_hook"):
-                self._undo.callback(optimizer.register_step_post_hook(self._after_manual_step).remove)
+            if hasattr(optimizer, "register_step_pre_hook"):
+                before = optimizer.register_step_pre_hook(functools.partial(self._switch_unless_traced, "optimizer"))
+                after = optimizer.register_step_post_hook(functools.partial(self._switch_unless_traced, "forward"))
+                self._undo.enter_context(before)
+                self._undo.enter_context(after)
 
-    def _after_manual_step(self, *_: Any) -> None:
+    def _switch_unless_traced(self, part: str, *_: Any) -> None:
         if not is_compiling() and (session := self._session):
-            session.switch("forward")
+            session.switch(part)
 
 
 class _Draws:

@@ -150,6 +150,18 @@ class Session:
 
         self.wrap(owner, name, timed, loss)
 
+    def time_backward(self, owner: Any) -> None:
+        """Where only the clipping and the optimizer follow `owner.backward`, this is cheaper than `time_passes`."""
+        switch = self.switch
+
+        def backward(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            switch("backward")
+            result = method(*args, **kwargs)
+            switch("optimizer")
+            return result
+
+        self.wrap(owner, "backward", backward, "the backward pass counts as forward")
+
     def progress(self, step: int, world_size: int) -> dict[str, float]:
         """The Meter's arguments for a resume from that step, as plain numbers for a checkpoint.
 

@@ -109,7 +109,6 @@ class StepmeterCallback(TrainerCallback):  # type: ignore[misc]
                     loss = method(model, inputs, *args, **kwargs)
                 counts = self._whole(counts)
             session.add(counts)
-            switch("optimizer")  # the Trainer clips the gradients before it tells of the optimizer
             return loss
 
         def save(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -131,8 +130,9 @@ class StepmeterCallback(TrainerCallback):  # type: ignore[misc]
             session.pause_in(trainer, name, "checkpoint")
         for name in ("evaluate", "predict"):
             session.pause_in(trainer, name, "eval")
-        session.time_passes()
+        session.time_backward(trainer.accelerator)
         if (trainer.args.world_size or 1) > 1:
+            session.time_passes()
             # The Trainer gathers its label counts after a fetch, and TRL its metrics after a forward pass.
             session.time_as(trainer.accelerator, "gather", "wait")
 
