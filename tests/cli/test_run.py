@@ -15,6 +15,7 @@ import pytest
 
 from stepmeter.integrations.launcher.settings import SETTINGS
 from stepmeter.sidecar.presence import serving
+from tests.sidecar.otlp.receivers import receiving
 from tests.support.processes import STEPMETER, Scrape, cli, eventually, free_port, get, running, scrape, sidecar
 from tests.support.programs import ROOT
 
@@ -130,6 +131,13 @@ def test_it_uses_a_sidecar_that_is_there_and_takes_over_when_that_ends(folder):
         assert Scrape(get(url)).one("steps_total") == 5
         process.kill()  # its sidecar must not outlive it
         eventually(lambda: serving(folder) is None)
+
+
+def test_its_sidecar_pushes_a_short_jobs_last_steps_by_otlp():
+    with receiving("http/protobuf") as receiver:
+        command = [sys.executable, "-c", STEPS]
+        cli("run", ANY_PORT, "--", *command, stdin=subprocess.DEVNULL, env=os.environ | receiver.variables)
+        assert receiver.pushes[-1].values("steps_total") == [5]
 
 
 def test_a_port_in_use_does_not_stop_the_job():

@@ -5,6 +5,7 @@ status pass through. Each setting is also a variable, shown in brackets.
 """
 
 import argparse
+import compileall
 import contextlib
 import math
 import os
@@ -27,7 +28,6 @@ from stepmeter.store.folder import make_folder
 from stepmeter.text import printable
 
 EXAMPLE = "stepmeter run --run llama-8b -- torchrun --nproc-per-node 8 train.py"
-STARTUP_FOLDER = Path(launcher.__file__).parent / "startup"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -89,6 +89,13 @@ def run(args: argparse.Namespace) -> int:
     return end_like(status)
 
 
+def startup_folder() -> str:
+    """The folder of our sitecustomize. To compile that at each start, as some installs would, takes 2 ms."""
+    folder = Path(launcher.__file__).parent / "startup"
+    compileall.compile_dir(folder, quiet=2)
+    return str(folder)
+
+
 def _run_command(child: Child, command: list[str], environment: dict[str, str], attendant: Attendant | None) -> int:
     attend = attendant.attend if attendant else lambda: None
     attend()
@@ -111,7 +118,7 @@ def _environment(args: argparse.Namespace) -> dict[str, str]:
                 raise StepmeterError(f"{setting.flag}: {error}") from None
     if args.count_flops:
         environment[COUNT_VARIABLE] = "1"
-    paths = [str(STARTUP_FOLDER), os.environ.get("PYTHONPATH")]
+    paths = [startup_folder(), os.environ.get("PYTHONPATH")]
     return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 

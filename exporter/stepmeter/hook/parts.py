@@ -21,6 +21,7 @@ from stepmeter.dynamo import hide
 Switch = Callable[[str | None], str | None]
 """Gives the time from now on to a part, and returns the part that had it."""
 
+_STAND_INS = ("FakeTensor", "FunctionalTensor")
 _started: dict[int, tuple["PassTimer", ...]] = {}  # by thread
 
 
@@ -127,7 +128,8 @@ def _timed_backward(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def run_backward(roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
         timers = _started.get(get_ident())
-        if not timers or timers[0]._in_backward:  # reentrant checkpointing runs one pass inside another
+        # Reentrant checkpointing runs one pass inside another, and the compiler runs some on stand-ins for tensors.
+        if not timers or timers[0]._in_backward or (roots and type(roots[0]).__name__ in _STAND_INS):
             return original(roots, *args, **kwargs)
         try:
             for timer in timers:

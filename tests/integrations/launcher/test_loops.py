@@ -12,6 +12,7 @@ OTHER_COUNTS = {
     "compiled_model_recompiles": 2 * (2 + 3 + 5 + 7 + 11),
     "accumulation": 4 * TOKENS,
     "two_forwards_one_backward": 2 * TOKENS,
+    "compiled_loss_with_accumulation": 2 * TOKENS,
     "own_meter": 5 * 1000,
     "own_meter_made_late": 5 * 1000,
 }
@@ -81,7 +82,7 @@ def check_details(metered):
     assert seen.one("flops_total", run="counted") == TOKENS * 6 * (16 * 16 + 16 * 16 + 16 * 50)
     assert seen.sum("flops_total", run="plain") == 0
     assert "--count-flops" in metered.said("plain")
-    assert "pass " not in metered.said("plain").replace("pass device=", "")
+    assert metered.said("plain").count("FLOPs") == 1
     assert "only a part of what is trained" in metered.said("embedding_apart")
 
     for name in ("lacks_a_call_of_autograd", "lacks_a_call_of_modules"):

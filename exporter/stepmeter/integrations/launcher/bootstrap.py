@@ -34,7 +34,7 @@ class ImportWatch:
         self._searching.add(name)  # another tool's finder may ask all the others too
         try:
             for finder in sys.meta_path:
-                spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                spec: Any = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
                 if spec is not None:
                     if hasattr(spec.loader, "exec_module"):
                         spec.loader = _Loader(spec.loader, self.callbacks)

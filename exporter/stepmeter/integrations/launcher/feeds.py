@@ -87,7 +87,7 @@ class Feeds:
         self.doubt = "compiled autograd hides which batches are trained on"
 
     def _batch(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Counts:
-        first = args[0] if args else next(iter(kwargs.values()), None)
+        first: Any = args[0] if args else next(iter(kwargs.values()), None)
         is_tensor = isinstance(first, self._tensor)
         if kwargs or type(first) is not self._tensor or first.is_nested:
             batch = self._count(kwargs if not args else {"input": first, **kwargs} if is_tensor else first)

@@ -145,7 +145,7 @@ class Loop(PassTimer):
         try:
             if self._eval:
                 self._end_eval()
-            if self._in_compiled and self._optimizers.updated():
+            if self._optimizers.marks and self._optimizers.updated():
                 self._end_step()
             self._in_backward = True
             self._in_update = feeds.reached = False
@@ -203,6 +203,8 @@ class Loop(PassTimer):
         try:
             for hook in self._hooks:
                 hook.undo()
+            if self._optimizers.updated():
+                self._end_step()
             if self._has_gradients:
                 self._optimizers.mark()
             elif self._has_grad():
@@ -226,6 +228,7 @@ class Loop(PassTimer):
         feeds, reporter = self._feeds, self._reporter
         trained, doubt = feeds.trained, feeds.doubt
         self._has_gradients = False
+        self._optimizers.marks.clear()
         if not (self._running and (trained or self._ran_unseen)):
             self._switch(None)
             return

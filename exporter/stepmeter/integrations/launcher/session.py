@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from stepmeter.dynamo import hide
-from stepmeter.hook.meter import Meter, on_new_meter
+from stepmeter.hook.meter import Meter, on_meter_ready, on_new_meter
 from stepmeter.hook.parts import wrap_torch
 from stepmeter.integrations.launcher import frameworks
 from stepmeter.integrations.launcher.compiling import CompileWatch
@@ -35,7 +35,7 @@ class Session:
         """`finder` runs in every import, so also in those that a compiled function makes."""
         self._finder = finder
         on_new_meter.append(self._meet)
-        _sign_when_built(Meter)
+        on_meter_ready.append(lambda meter: sign_roll(meter.run, meter.rank))
         os.register_at_fork(after_in_child=self._leave_to_parent)
         when_imported("torch", self._watch_torch)
         when_imported("torch._dynamo.eval_frame", self._watch_dynamo)
@@ -155,14 +155,3 @@ class Session:
     def _make_meter(self, **arguments: Any) -> Meter:
         with self.making_meter():
             return Meter(**arguments)
-
-
-def _sign_when_built(meter_class: Any) -> None:
-    original = meter_class.__init__
-
-    @functools.wraps(original)
-    def __init__(meter: Meter, **arguments: Any) -> None:
-        original(meter, **arguments)
-        sign_roll(meter.run, meter.rank)
-
-    meter_class.__init__ = __init__

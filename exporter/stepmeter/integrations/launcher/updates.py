@@ -32,29 +32,28 @@ def update_hooks(torch: Any, begin: Callable[..., None], end: Callable[..., None
 
 
 class Optimizers:
-    """The live optimizers. One parameter of each is its witness: a change in place raises that tensor's version."""
+    """The live optimizers, each with one parameter as the witness of its updates."""
 
     def __init__(self) -> None:
+        self.marks: list[tuple[Any, Any, tuple[object, ...]]] = []
         self._witnesses: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self._marks: list[tuple[Any, int]] = []
 
     def add(self, optimizer: Any) -> None:
         self._witnesses[optimizer] = None
 
     def mark(self) -> None:
-        """Note the witnesses' versions while there are gradients."""
-        self._marks = []
+        """Note how the witnesses stand while there are gradients."""
+        self.marks = []
         for optimizer, witness in list(self._witnesses.items()):
             if witness is None or witness.grad is None:
                 with_gradient = (each for each in _parameters(optimizer) if each.grad is not None)
                 witness = self._witnesses[optimizer] = next(with_gradient, None)
             if witness is not None:
-                self._marks.append((witness, witness._version))
+                self.marks.append((optimizer, witness, _standing(optimizer, witness)))
 
     def updated(self) -> bool:
-        """Whether one of them has made an update since the mark, which this uses up."""
-        marks, self._marks = self._marks, []
-        return any(witness._version != version for witness, version in marks)
+        """Whether one of them has made an update since the mark."""
+        return any(_standing(optimizer, witness) != before for optimizer, witness, before in self.marks)
 
     def trained_size(self) -> int:
         """How many numbers all of them train."""
@@ -66,3 +65,12 @@ def _parameters(optimizer: Any) -> Iterator[Any]:
     """From the last, since an embedding with `max_norm` changes in its forward pass."""
     for group in reversed(optimizer.param_groups):
         yield from reversed(group["params"])
+
+
+def _standing(optimizer: Any, parameter: Any) -> tuple[object, ...]:
+    """A change in place raises a tensor's version, except in a fused kernel or through `.data`.
+
+    Then the optimizer's own count moves, and failing that the gradient is cleared before the next backward pass.
+    """
+    count = optimizer.state.get(parameter, {}).get("step")
+    return parameter._version, getattr(count, "_version", count), parameter.grad is None

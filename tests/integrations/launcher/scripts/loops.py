@@ -488,7 +488,7 @@ def compiled_regions_in_a_compiled_model():
 
 @scenario
 def compiled_loss():
-    model, criterion = Net(), torch.compile(loss_of, backend=backend, fullgraph=True)
+    model, criterion = Net(), torch.compile(loss_of, backend="aot_eager", fullgraph=True)  # it traces a backward pass
     return loop(model, lambda optimizer: finish(criterion(model(ids())), optimizer))
 
 
@@ -498,6 +498,37 @@ def compiled_optimizer():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=True)
     optimizer.step = torch.compile(optimizer.step, backend=backend)
     return train(model, optimizer=optimizer)
+
+
+@scenario
+def compiled_fused_adam():
+    """A fused kernel raises no parameter's version."""
+    model = Net()
+    optimizer = torch.optim.Adam(model.head.parameters(), fused=True)
+    optimizer.step = torch.compile(optimizer.step, backend=backend)
+    return train(model, optimizer=optimizer)
+
+
+@scenario
+def compiled_step_of_fused_sgd():
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=True)
+    update = torch.compile(lambda: (optimizer.step(), optimizer.zero_grad()), backend=backend)
+    for _ in range(STEPS):
+        (loss := loss_of(model(ids()))).backward()
+        update()
+    return loss.item()
+
+
+@scenario
+def compiled_loss_with_accumulation():
+    model, criterion = Net(), torch.compile(loss_of, backend=backend)
+
+    def step(optimizer):
+        criterion(model(ids())).backward()
+        return finish(criterion(model(ids())), optimizer)
+
+    return loop(model, step)
 
 
 @scenario
