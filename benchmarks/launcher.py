@@ -52,7 +52,7 @@ class Ballast:
         self.seconds += thread_time() - start
 
 
-class Layer(nn.Module):
+class Layer(nn.Module):  # type: ignore[misc]
     """It costs next to nothing, so that a cost for each layer would show."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class Layer(nn.Module):
         return hidden
 
 
-class Model(nn.Module):
+class Model(nn.Module):  # type: ignore[misc]
     def __init__(self, layers: int, ballast: Ballast) -> None:
         super().__init__()
         self.embed = nn.Embedding(WIDTH, WIDTH)
@@ -78,7 +78,7 @@ class Model(nn.Module):
         return hidden * 2
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
     def __init__(self, model: Model) -> None:
         super().__init__(model.parameters(), {})
         self._ballast = model.ballast
