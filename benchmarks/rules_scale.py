@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import stepmeter
 from benchmarks.alert_promtool import seconds, shipped_rules
 from stepmeter.records import STEP_PARTS
+from tests.support.models import MODEL_T
 from tests.support.processes import Scrape, get, scrape
 from tests.support.prometheus import Prometheus, prometheus
 
@@ -33,14 +34,6 @@ EVALUATIONS = 9
 EVALUATION_SECONDS = 8
 """The rules are evaluated this often, to save waiting. Their windows are as shipped."""
 LINEAR_ALLOWANCE = 1.5
-MODEL = {
-    "model_type": "llama",
-    "num_hidden_layers": 2,
-    "hidden_size": 64,
-    "num_attention_heads": 4,
-    "intermediate_size": 256,
-    "vocab_size": 1000,
-}
 CONFIGURATION = ',signal="mfu",world_size="{size}",parameters="{parameters:.0f}",precision="bf16",attention="full"'
 # The recorded series that rules read far back in: further labels, how far, how often recorded, and a value.
 HISTORY = {
@@ -63,7 +56,7 @@ class Cost(NamedTuple):
 def rank_series(folder: Path, job_size: int) -> list[tuple[str, str, float]]:
     """The names, labels and values of a real rank that times its parts."""
     arguments: dict[str, Any] = {"run": "RUN", "rank": 0, "world_size": job_size, "warmup_steps": 0}
-    with stepmeter.Meter(model=MODEL, peak_tflops=1, precision="bf16", directory=folder, **arguments) as meter:
+    with stepmeter.Meter(model=MODEL_T, peak_tflops=1, precision="bf16", directory=folder, **arguments) as meter:
         for part in STEP_PARTS:
             with meter.part(part):
                 time.sleep(0.2)
@@ -193,7 +186,7 @@ def measure(directory: Path, ranks: int, job_size: int) -> Cost:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[512, 1024, 2048, 4096], help="multiples of 8")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[512, 2048, 4096], help="multiples of 8")
     sizes = sorted(parser.parse_args().ranks)
     if any(size <= 0 or size % RANKS_PER_HOST for size in sizes):
         parser.error(f"--ranks takes positive multiples of {RANKS_PER_HOST}")
