@@ -68,7 +68,8 @@ class Lane:
         self.padding, self.host_seconds = steady.padding, steady.host_seconds
         self.detail = TICK_DETAIL.pack(*steady[5:])
         self.detail_checksum = crc32(self.detail)
-        self.parts: dict[str | None, float] = {None: 0.0, **steady.parts}  # with the open step's
+        self.parts: dict[str | None, float] = dict.fromkeys((None, *STEP_PARTS), 0.0)  # with the open step's
+        self.parts.update(steady.parts.items())
         self.part: str | None = None
         self.at = self.part_at = at
         if timing:

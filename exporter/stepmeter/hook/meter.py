@@ -144,7 +144,8 @@ class Meter:
             and lengths is None
             and seconds is None
             and wait_for is None
-            and 0 < tokens < MAX_TOKENS
+            and tokens > 0  # two plain comparisons are faster than a chained one
+            and tokens < MAX_TOKENS
         ):
             lane = self._lane
             price = lane.plain_prices.get(seq_len)
@@ -152,16 +153,16 @@ class Meter:
                 # `Lane.step` and `Ring.store`, cut down and written out: each call would cost a tenth of the time.
                 now = monotonic()
                 took = now - lane.at
-                if lane.shortest <= took < lane.longest:
+                if took >= lane.shortest and took < lane.longest:
                     sample_tokens, token_flops = price
                     share = tokens / lane.shared_by
                     lane.at = now
                     lane.steps = steps = lane.steps + 1.0
                     lane.seconds = steady_seconds = lane.seconds + took
-                    lane.samples += share / sample_tokens
-                    lane.tokens += share
-                    lane.flops += share * token_flops
-                    work = _pack_work(steps, steady_seconds, lane.samples, lane.tokens, lane.flops)
+                    lane.samples = all_samples = lane.samples + share / sample_tokens
+                    lane.tokens = all_tokens = lane.tokens + share
+                    lane.flops = all_flops = lane.flops + share * token_flops
+                    work = _pack_work(steps, steady_seconds, all_samples, all_tokens, all_flops)
                     checksum = crc32(work, lane.detail_checksum)
                     if steps == lane.steps:
                         ring = lane.ring

@@ -21,7 +21,7 @@ body { font: 15px/1.45 system-ui, sans-serif; max-width: 72rem; margin: 2rem aut
 h1 { font-size: 1.4rem; margin: 0 } a { color: var(--line) } p, small, th { color: var(--faint) }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th { font-weight: 500 } th, td { padding: .55rem .7rem; text-align: right; border-bottom: 1px solid #8884 }
-td { white-space: nowrap } th:first-child, td:first-child { text-align: left; white-space: normal; padding-left: 0 }
+th, td { white-space: nowrap } th:first-child, td:first-child { text-align: left; white-space: normal; padding-left: 0 }
 b { overflow-wrap: anywhere } small { display: block }
 .state { padding: .15rem .6rem; border-radius: 1rem; background: #8883 }
 .training { background: #1baf7a44 } .warmup, .paused { background: #eda10044 }

@@ -27,7 +27,8 @@ class _Session(requests.Session):
         authority, certificate, key = self._settings.tls or Tls(None, None, None)
         # Given with each request, or REQUESTS_CA_BUNDLE would take the authority's place.
         options |= {"data": body, "verify": authority or True, "cert": (certificate, key) if key else None}
-        response = super().request(method, url, *args, **options | {"allow_redirects": False})
+        options["allow_redirects"] = False
+        response = super().request(method, url, *args, **options)
         if response.is_redirect:  # which the exporter would take for a success
             raise requests.HTTPError(f"{response.status_code} {response.reason}: set the endpoint that it leads to")
         return response
