@@ -40,6 +40,7 @@ def on_host(tensor):
         ({"input_ids": IDS, "position_ids": torch.arange(512).expand(4, -1)}, WHOLE),
         ({"input_ids": IDS, "attention_mask": torch.ones(4, 1, 2, 2)}, WHOLE),
         ({"input_ids": IDS.view(2, 2, 512)}, {"tokens": 2048, "samples": 2, "seq_len": 512}),
+        ({"input_ids": IDS, "attention_mask": None}, WHOLE),
         ({"input_ids": IDS[0]}, {"tokens": 512, "samples": 1, "seq_len": 512}),
         (torch.zeros(4, 512), {"samples": 4}),
         (torch.zeros(4, 784, dtype=torch.uint8), {"samples": 4}),
@@ -61,6 +62,7 @@ def test_counts_what_the_shapes_show_and_no_more(batch, counts):
 def test_padding_comes_from_the_mask():
     mask = (torch.arange(512) < torch.tensor([[512], [256], [128], [128]])).long()
     assert count_batch({"input_ids": IDS, "attention_mask": mask}) == {**WHOLE, "padding": 1024}
+    assert count_batch({"input_ids": IDS, "attention_mask": mask, "index": 3}) == {**WHOLE, "padding": 1024}
     assert on_host(count_batch({"input_ids": IDS, "attention_mask": mask.as_subclass(OnDevice)})["padding"]) == 1024
 
 
