@@ -17,6 +17,7 @@ test: $(VENV)/.test
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+	$(PIP) --upgrade pip
 
 # The demo takes the torch that the tests pin, so that the two share one environment.
 $(VENV)/.demo: pyproject.toml | $(BIN)/python
