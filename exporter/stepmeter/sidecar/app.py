@@ -69,7 +69,8 @@ class App:
         loop.add_signal_handler(signal.SIGINT, self._stop_now)
         async with self.serving():
             await self._stopping.wait()
-            if last_scrape_seconds > 0 and await loop.run_in_executor(self._worker, self._folder.read):
+            ranks = await loop.run_in_executor(self._worker, self._folder.read)
+            if ranks and last_scrape_seconds:
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(self._scraped_last.wait(), last_scrape_seconds)
         loop.remove_signal_handler(signal.SIGTERM)
