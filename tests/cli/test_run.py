@@ -29,13 +29,13 @@ print("ready", flush=True)
 sys.stdin.read()
 """
 LISTENS = """
-import os, signal, sys
+import os, signal, sys, time
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
     signal.signal(number, lambda number, _: os.write(1, b"%d\\n" % number))
 signal.signal(signal.SIGUSR2, lambda *_: sys.exit(7))
 print("ready", flush=True)
 while True:
-    signal.pause()
+    time.sleep(0.01)  # signal.pause() would sleep through a signal that came just before it
 """
 
 

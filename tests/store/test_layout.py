@@ -71,7 +71,8 @@ def test_the_writer_still_writes_what_the_newest_fixture_holds(make_meter, clock
     write_the_fixtures_history(make_meter, clock)
     ours = decode(rank_path(folder, RUN, "3").read_bytes())
     released = decode(gzip.decompress((FIXTURES / f"version-{layout.VERSION}.rank.gz").read_bytes()))
-    assert (ours.labels, ours.ledger, ours.window) == (released.labels, released.ledger, released.window)
+    assert ours.labels._replace(device_model="", device_uuid="") == released.labels  # those are this machine's
+    assert (ours.ledger, ours.window) == (released.ledger, released.window)
 
 
 def with_record(slots, payload):

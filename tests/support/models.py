@@ -5,6 +5,7 @@ MODEL_T = {
     "num_hidden_layers": 2,
     "hidden_size": 64,
     "num_attention_heads": 4,
+    "num_key_value_heads": 4,
     "intermediate_size": 256,
     "vocab_size": 1000,
 }

@@ -1,6 +1,8 @@
 """Against the OpenTelemetry Collector's own OTLP receiver, which otel-tui embeds. Its screen is read through tmux."""
 
+import contextlib
 import os
+import signal
 import socket
 import subprocess
 import tempfile
@@ -19,7 +21,7 @@ class Collector:
         self.ports = {"http/protobuf": free_port(), "grpc": free_port()}
         flags = ["--host=127.0.0.1", f"--http={self.ports['http/protobuf']}", f"--grpc={self.ports['grpc']}"]
         command = [program("otel-tui"), *flags, "--disable-internal-metrics"]
-        self.tmux("new-session", "-d", "-x", "200", "-y", "90", *command)
+        self.pid = int(self.tmux("new-session", "-d", "-x", "200", "-y", "90", "-P", "-F", "#{pane_pid}", *command))
 
     def tmux(self, *words):
         return subprocess.check_output([*self._tmux, *words], encoding="utf-8")
@@ -39,7 +41,8 @@ def collector():
             started.press(until="Tab to switch")
             yield started
         finally:
-            started.tmux("kill-server")
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(started.pid, signal.SIGKILL)  # it outlives its terminal; tmux ends with it
 
 
 def test_the_collector_takes_our_pushes(collector, protocol, pushing, caplog):
