@@ -23,8 +23,8 @@ class Lane:
     A step may take it if its shape has been priced and it lasted from `shortest` to `longest` seconds. In that range
     it cannot be a stall, and cannot move the stall limit much.
 
-    There is no lock. Python changes threads only at a call, so the counters advance as one between two calls, and a
-    thread that was overtaken writes nothing.
+    There is no lock. Python changes threads only at a call or a jump, so the last check and the counters' advance run
+    in one straight line, and a thread that was overtaken writes nothing.
     """
 
     __slots__ = (
@@ -110,24 +110,28 @@ class Lane:
     def step(self, tokens: int, samples: int | None, seq_len: int | None, padding: int, flops: float | None) -> bool:
         """End a step whose counts are in range. False if the book must do it."""
         token_flops = self.prices.get((seq_len, samples is None, flops is None))
-        now = monotonic()
-        took = now - self.at
-        if token_flops is None or not self.shortest <= took < self.longest or now < self.part_at:
+        if token_flops is None:
             return False
         shared_by, parts = self.shared_by, self.parts
-        parts[self.part] += now - self.part_at
-        self.part = None
-        self.at = self.part_at = now
-        self.steps = steps = self.steps + 1.0
-        self.seconds = seconds = self.seconds + took
-        self.samples += (samples if samples is not None else tokens / seq_len if seq_len else 0) / shared_by
-        self.tokens += tokens / shared_by
-        self.flops += (tokens * token_flops if flops is None else flops) / shared_by
-        self.padding += padding / shared_by
-        work = TICK_WORK.pack(steps, seconds, self.samples, self.tokens, self.flops)
-        detail = TICK_DETAIL.pack(self.padding, self.host_seconds, *_part_seconds(parts))
-        detail_checksum = crc32(detail)
-        if steps == self.steps:
-            self.detail, self.detail_checksum = detail, detail_checksum
-            self.ring.store(steps, seconds, work, detail, crc32(work, detail_checksum))
-        return True
+        all_samples = samples if samples is not None else tokens / seq_len if seq_len else 0
+        all_flops = tokens * token_flops if flops is None else flops
+        now = monotonic()
+        took = now - self.at
+        if took >= self.shortest and took < self.longest and now >= self.part_at:
+            parts[self.part] += now - self.part_at
+            self.part = None
+            self.at = self.part_at = now
+            self.steps = steps = self.steps + 1.0
+            self.seconds = seconds = self.seconds + took
+            self.samples += all_samples / shared_by
+            self.tokens += tokens / shared_by
+            self.flops += all_flops / shared_by
+            self.padding += padding / shared_by
+            work = TICK_WORK.pack(steps, seconds, self.samples, self.tokens, self.flops)
+            detail = TICK_DETAIL.pack(self.padding, self.host_seconds, *_part_seconds(parts))
+            detail_checksum = crc32(detail)
+            if steps == self.steps:
+                self.detail, self.detail_checksum = detail, detail_checksum
+                self.ring.store(steps, seconds, work, detail, crc32(work, detail_checksum))
+            return True
+        return False
