@@ -249,3 +249,14 @@ def train():
 def pretrain():
     train()
 """
+
+
+def test_a_folder_that_cannot_be_made_does_not_stop_the_command():
+    done = python("print('trained'); raise SystemExit(3)", "--dir", "/proc/stepmeter")
+    assert (done.returncode, done.stdout) == (3, "trained\n")
+    assert "cannot write in /proc/stepmeter" in done.stderr and "nothing is metered" in done.stderr
+
+
+def test_a_folder_deleted_in_mid_run_leaves_the_exit_status_alone():
+    done = python("import os, shutil; shutil.rmtree(os.environ['STEPMETER_DIR']); raise SystemExit(3)")
+    assert (done.returncode, "Traceback" in done.stderr) == (3, False)

@@ -67,16 +67,19 @@ def run(args: argparse.Namespace) -> int:
     if not command:
         raise StepmeterError(f"give the command to meter, as in: {EXAMPLE}")
     if disabled():
-        with Child() as child:
-            status = _run_command(child, command, dict(os.environ), None)
-        return end_like(status)
+        return _run_unmetered(command)
 
     environment = _environment(args)
     folder = RankFolder(args.dir, retention_seconds=math.inf)
     folder.check()
-    make_folder(args.dir)
     attendant = None if args.no_serve else _attendant(args)
-    with Child() as child, tempfile.NamedTemporaryFile(dir=args.dir, prefix=".launch-") as roll:
+    try:
+        make_folder(args.dir)
+        roll = tempfile.NamedTemporaryFile(dir=args.dir, prefix=".launch-", delete=False)  # noqa: SIM115
+    except OSError as error:  # a fault of the node must not cost a queued job its turn
+        _tell(f"cannot write in {args.dir} ({error.strerror or error}), so nothing is metered; choose another --dir")
+        return _run_unmetered(command)
+    with Child() as child, roll:
         try:
             status = _run_command(child, command, {**environment, ROLL_VARIABLE: roll.name}, attendant)
             if child.started:
@@ -84,8 +87,15 @@ def run(args: argparse.Namespace) -> int:
                 for line in summary_lines([view for view in folder.read() if (view.run, view.rank) in ours]):
                     _tell(line)
         finally:
+            Path(roll.name).unlink(missing_ok=True)
             if attendant:
                 attendant.stop(args.last_scrape, child.is_signalled)
+    return end_like(status)
+
+
+def _run_unmetered(command: list[str]) -> int:
+    with Child() as child:
+        status = _run_command(child, command, dict(os.environ), None)
     return end_like(status)
 
 
