@@ -260,3 +260,9 @@ def test_a_folder_that_cannot_be_made_does_not_stop_the_command():
 def test_a_folder_deleted_in_mid_run_leaves_the_exit_status_alone():
     done = python("import os, shutil; shutil.rmtree(os.environ['STEPMETER_DIR']); raise SystemExit(3)")
     assert (done.returncode, "Traceback" in done.stderr) == (3, False)
+
+
+def test_it_serves_a_folder_that_does_not_exist_yet(tmp_path):
+    done = cli("run", ANY_PORT, "--dir", tmp_path / "new", "--", "echo", "trained")
+    assert (done.returncode, done.stdout) == (0, "trained\n")
+    assert "stepmeter: serving http://" in done.stderr

@@ -72,22 +72,24 @@ def run(args: argparse.Namespace) -> int:
     environment = _environment(args)
     folder = RankFolder(args.dir, retention_seconds=math.inf)
     folder.check()
-    attendant = None if args.no_serve else _attendant(args)
     try:
         make_folder(args.dir)
-        roll = tempfile.NamedTemporaryFile(dir=args.dir, prefix=".launch-", delete=False)  # noqa: SIM115
+        descriptor, roll = tempfile.mkstemp(dir=args.dir, prefix=".launch-")
+        os.close(descriptor)
     except OSError as error:  # a fault of the node must not cost a queued job its turn
         _tell(f"cannot write in {args.dir} ({error.strerror or error}), so nothing is metered; choose another --dir")
         return _run_unmetered(command)
-    with Child() as child, roll:
+    with contextlib.ExitStack() as stack:
+        stack.callback(Path(roll).unlink, missing_ok=True)
+        attendant = None if args.no_serve else _attendant(args)
+        child = stack.enter_context(Child())
         try:
-            status = _run_command(child, command, {**environment, ROLL_VARIABLE: roll.name}, attendant)
+            status = _run_command(child, command, {**environment, ROLL_VARIABLE: roll}, attendant)
             if child.started:
-                ours = read_roll(Path(roll.name))
+                ours = read_roll(Path(roll))
                 for line in summary_lines([view for view in folder.read() if (view.run, view.rank) in ours]):
                     _tell(line)
         finally:
-            Path(roll.name).unlink(missing_ok=True)
             if attendant:
                 attendant.stop(args.last_scrape, child.is_signalled)
     return end_like(status)
