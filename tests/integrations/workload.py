@@ -13,17 +13,10 @@ from pathlib import Path
 
 import torch
 
+from tests.support.models import MODEL_T
 from tests.support.processes import scrape, torchrun
 from tests.support.programs import ROOT
 
-MODEL_T = {
-    "num_hidden_layers": 2,
-    "hidden_size": 64,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 4,
-    "intermediate_size": 256,
-    "vocab_size": 1000,
-}
 DELAY_SECONDS = 0.05
 
 
@@ -36,7 +29,7 @@ def model_t():
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
-    return LlamaForCausalLM(LlamaConfig(**MODEL_T, use_cache=False))
+    return LlamaForCausalLM(LlamaConfig.from_dict(MODEL_T | {"use_cache": False}))
 
 
 def delay():

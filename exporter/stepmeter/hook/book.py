@@ -134,8 +134,7 @@ class Book:
         ledger.pause_at = now + 1.5 * queued_steps * (self.usual_seconds or FIRST_STEP_SECONDS)
 
     def end(self, now: float, failed: bool) -> None:
-        self.ledger.accrue(now)
-        self.ledger.ended, self.ledger.failed, self.ledger.state_at = 1, int(failed), now
+        self.ledger.end(now, failed)
         self.publish()
 
     def publish(self) -> None:

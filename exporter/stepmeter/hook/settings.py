@@ -11,6 +11,7 @@ from stepmeter.records import ATTENTION_CONVENTIONS, PRECISIONS, Price
 from stepmeter.store.folder import default_folder
 from stepmeter.store.layout import MAX_LABEL_CHARS
 
+WARMUP_STEPS = 2
 _MAX_PEAK_TFLOPS = 1e6
 
 
@@ -71,7 +72,7 @@ def check_arguments(**given: Any) -> Settings:
         precision=_choice("precision", given["precision"], PRECISIONS),
         devices=whole("devices", 1, MAX_WORLD_SIZE) or 1,
         shared_by=shared_by,
-        warmup_steps=2 if warmup_steps is None else warmup_steps,
+        warmup_steps=WARMUP_STEPS if warmup_steps is None else warmup_steps,
         start_step=whole("start_step", 0, 10**15) or 0,
         start_tokens=amount("start_tokens", 1e20, zero=True) or 0.0,
         start_flops=amount("start_flops", 1e40, zero=True) or 0.0,

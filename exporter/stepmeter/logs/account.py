@@ -5,12 +5,12 @@ import statistics
 from math import isnan
 
 from stepmeter.hook.book import FIRST_STEP_SECONDS, MIN_STALL_SECONDS, STALL_STEPS
+from stepmeter.hook.settings import WARMUP_STEPS
 from stepmeter.logs.job import Job, Logged
 from stepmeter.logs.values import NamedSpan
 from stepmeter.store import layout
 from stepmeter.store.ledger import FLOPS, SAMPLES, TOKENS, Ledger, Steady
 
-WARMUP_STEPS = 2
 _RECENT = 9
 _LONGEST_BURST_SECONDS = 1800.0
 
@@ -93,7 +93,4 @@ class Account:
         ledger.stall_limit_seconds = max(MIN_STALL_SECONDS, by_lines, by_bursts)
 
     def end(self, now: float, *, failed: bool = False) -> None:
-        ledger = self.ledger
-        if not ledger.ended:
-            ledger.accrue(now)
-            ledger.ended, ledger.failed, ledger.state_at = 1, int(failed), now
+        self.ledger.end(now, failed)

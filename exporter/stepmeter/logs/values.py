@@ -66,7 +66,6 @@ class Facts:
     device: str | None = None
     shape: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The model, under Megatron's names."""
-    log_interval: float | None = None
     final_step: float | None = None
     ended: bool = False
     """Whether it says that training is over."""

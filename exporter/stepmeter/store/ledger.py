@@ -184,6 +184,11 @@ class Ledger:
             self.train_seconds += self.stall_limit_seconds
             self.stalled_seconds += seconds - self.stall_limit_seconds
 
+    def end(self, now: float, failed: bool) -> None:
+        if not self.ended:
+            self.accrue(now)
+            self.ended, self.failed, self.state_at = 1, int(failed), now
+
     def rates(self, span: Steady) -> Rates:
         if span.steps <= 0 or span.seconds < 1e-9:
             return Rates()

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from stepmeter.integrations.launcher.notices import say
+from stepmeter.hook.notices import say
 
 if TYPE_CHECKING:
     from stepmeter.integrations.launcher.session import Session, WhenImported

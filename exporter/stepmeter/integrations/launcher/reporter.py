@@ -11,7 +11,7 @@ from stepmeter.devices.autocast import AutocastWatch
 from stepmeter.flops.errors import UnknownModelError
 from stepmeter.flops.pricing import price_model
 from stepmeter.hook.meter import Meter
-from stepmeter.integrations.launcher.notices import say
+from stepmeter.hook.notices import say
 from stepmeter.integrations.launcher.settings import COUNT_VARIABLE
 from stepmeter.integrations.launcher.tally import Tally
 from stepmeter.integrations.parallel import shared_by

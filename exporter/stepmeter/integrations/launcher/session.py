@@ -8,11 +8,11 @@ from typing import Any
 
 from stepmeter.dynamo import hide
 from stepmeter.hook.meter import Meter, on_meter_ready, on_new_meter
+from stepmeter.hook.notices import say
 from stepmeter.hook.parts import wrap_torch
 from stepmeter.integrations.launcher import frameworks
 from stepmeter.integrations.launcher.compiling import CompileWatch
 from stepmeter.integrations.launcher.loop import Loop
-from stepmeter.integrations.launcher.notices import say
 from stepmeter.integrations.launcher.reporter import Reporter
 from stepmeter.integrations.launcher.roll import sign_roll
 from stepmeter.integrations.launcher.settings import meter_arguments

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from stepmeter.integrations.launcher.notices import say
+from stepmeter.hook.notices import say
 from stepmeter.records import ATTENTION_CONVENTIONS, PRECISIONS
 
 COUNT_VARIABLE = "STEPMETER_COUNT_FLOPS"

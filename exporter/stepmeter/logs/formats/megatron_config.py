@@ -19,7 +19,6 @@ def state_settings(facts: Facts, settings: Mapping[str, Any]) -> None:
     facts.state("batch_size", number("global_batch_size"))
     facts.state("seq_len", number("seq_length", "data/seq_length", "encoder_seq_length"))
     facts.state("devices", number("world_size"))
-    facts.state("log_interval", number("log_interval"))
     facts.state("precision", _precision(settings))
     if number("num_layers") and number("hidden_size") and not any(map(settings.get, _NOT_A_WHOLE_DECODER)):
         facts.shape = _shape(settings, number("override_vocab_size", "vocab_size"))
